@@ -61,6 +61,12 @@ class Recipe(NamedTuple):
         return self.sources[0].startswith("executor/")
 
     @property
+    def folders(self) -> tuple[str, ...]:
+        """Those of csrc that it may include. A change in another leaves its build valid."""
+        shared = () if self.is_executor else ("runtime", "emulator") if self.capability is None else ("runtime",)
+        return *sorted({Path(source).parent.name for source in self.sources}), *shared
+
+    @property
     def target(self) -> str:
         return "host" if self.is_executor else "emulator" if self.capability is None else f"sm_{self.capability}"
 
@@ -76,9 +82,9 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def _sources_digest(root: Path, of_executor: bool) -> str:
+def _sources_digest(root: Path, folders: tuple[str, ...]) -> str:
     files = sorted(file for file in root.rglob("*") if file.suffix in (".cu", ".cuh", ".cpp", ".h"))
-    files = [file for file in files if (file.parent.name == "executor") == of_executor]
+    files = [file for file in files if file.parent.name in folders]
     return _digest([(file.relative_to(root).as_posix(), file.read_bytes()) for file in files])
 
 
@@ -95,7 +101,7 @@ def _intact(entry: Path) -> bool:
 
 
 def _stem(recipe: Recipe) -> str:
-    identity = (_sources_digest(SOURCES, recipe.is_executor), recipe.all_flags, os.uname().machine)
+    identity = (_sources_digest(SOURCES, recipe.folders), recipe.all_flags, os.uname().machine)
     return f"{recipe.name}-{recipe.target}-{_digest(identity)}"
 
 
