@@ -1,48 +1,58 @@
 """The activations that can be fused. The kernels know each by its place in this table, counted from 1."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_aten = torch.ops.aten
-
 
 class Activation(NamedTuple):
     module: type[nn.Module]
-    setting: str | None  # the attribute of the module that the kernels take as `slope`
-    reference: Callable[[Tensor, float, bool], Tensor]  # of x, the slope, and whether it works in place
-    # ATen's ops, for a convolution that has no norm kernel after it, each with its arguments after the tensors.
-    in_place: Callable[[float], tuple[Any, ...]]
-    forward: Callable[[float], tuple[Any, ...]]
-    backward: Callable[[float], tuple[Any, ...]]
-    # Whether backward saves the input, given the slope and `inplace`. As in PyTorch, the output may then be changed.
-    saves_input: Callable[[float, bool], bool]
+    functions: tuple[Callable[..., Tensor], ...]  # Each takes the input, then the module's arguments.
+    reference: Callable[[Tensor, Any, bool], Tensor]  # of x, the slope, and whether it works in place
+    setting: str | None = None  # the attribute of the module that the kernels take as `slope`
+    fixed: Mapping[str, Any] = {}  # what other attributes the module must have
+    kinks: tuple[float, ...] = ()  # where its first or second derivative jumps
+    curved: bool = False  # Its second derivative is not zero.
+    # Whether backward can take the output for the input, given the slope and `inplace`. Only where PyTorch saves the
+    # output too, because otherwise the user may change that.
+    saves_output: Callable[[float, bool], bool] = lambda slope, in_place: False
 
 
+PRELU = "prelu"  # Its slope is a tensor, with one value or one for each channel.
 ACTIVATIONS = {
     "relu": Activation(
-        nn.ReLU,
-        None,
-        lambda x, slope, in_place: F.relu(x, in_place),
-        lambda slope: (_aten.relu_.default,),
-        lambda slope: (_aten.relu.default,),
-        lambda slope: (_aten.threshold_backward.default, 0),
-        lambda slope, in_place: False,
+        nn.ReLU, (F.relu, torch.relu, torch.relu_), lambda x, _, in_place: F.relu(x, in_place),
+        kinks=(0,), saves_output=lambda slope, in_place: True,
     ),
     "leaky_relu": Activation(
-        nn.LeakyReLU,
-        "negative_slope",
-        lambda x, slope, in_place: F.leaky_relu(x, slope, in_place),
-        lambda slope: (_aten.leaky_relu_.default, slope),
-        lambda slope: (_aten.leaky_relu.default, slope),
-        lambda slope: (_aten.leaky_relu_backward.default, slope, False),
-        lambda slope, in_place: slope < 0 or not in_place,
+        nn.LeakyReLU, (F.leaky_relu, F.leaky_relu_), lambda x, slope, in_place: F.leaky_relu(x, slope, in_place),
+        "negative_slope", kinks=(0,), saves_output=lambda slope, in_place: in_place and slope >= 0,
     ),
-}
-NAME_OF_MODULE = {activation.module: name for name, activation in ACTIVATIONS.items()}
+    PRELU: Activation(nn.PReLU, (F.prelu,), lambda x, slope, _: F.prelu(x, slope), kinks=(0,)),
+    "relu6": Activation(
+        nn.ReLU6, (F.relu6,), lambda x, _, in_place: F.relu6(x, in_place),
+        fixed={"min_val": 0, "max_val": 6}, kinks=(0, 6),
+    ),
+    "hardswish": Activation(
+        nn.Hardswish, (F.hardswish,), lambda x, _, in_place: F.hardswish(x, in_place), kinks=(-3, 3), curved=True
+    ),
+    "elu": Activation(
+        nn.ELU, (F.elu, F.elu_), lambda x, alpha, in_place: F.elu(x, alpha, in_place), "alpha", kinks=(0,), curved=True
+    ),
+    "silu": Activation(nn.SiLU, (F.silu,), lambda x, _, in_place: F.silu(x, in_place), curved=True),
+    "gelu": Activation(nn.GELU, (F.gelu,), lambda x, *_: F.gelu(x), fixed={"approximate": "none"}, curved=True),
+    "gelu_tanh": Activation(
+        nn.GELU, (F.gelu,), lambda x, *_: F.gelu(x, approximate="tanh"), fixed={"approximate": "tanh"}, curved=True
+    ),
+    "mish": Activation(nn.Mish, (F.mish,), lambda x, _, in_place: F.mish(x, in_place), curved=True),
+}  # fmt: skip
+MODULES = {activation.module for activation in ACTIVATIONS.values()}
+
+Fused = tuple[str | None, float]  # an activation's name and its slope
+NO_ACTIVATION: Fused = (None, 0.0)
 
 
 def check_activation(name: str | None) -> None:
@@ -50,12 +60,34 @@ def check_activation(name: str | None) -> None:
         raise ValueError(f"activation must be one of {[None, *ACTIVATIONS]}, got {name!r}")
 
 
-def activate(name: str | None, x: Tensor, slope: float, in_place: bool = False) -> Tensor:
+def activate(name: str | None, x: Tensor, slope: Any, in_place: bool = False) -> Tensor:
     return x if name is None else ACTIVATIONS[name].reference(x, slope, in_place)
 
 
-def module_for(name: str | None, slope: float) -> nn.Module:
+def is_curved(name: str | None) -> bool:
+    return name is not None and ACTIVATIONS[name].curved
+
+
+def saves_output(name: str | None, slope: float, in_place: bool) -> bool:
+    return name is not None and ACTIVATIONS[name].saves_output(slope, in_place)
+
+
+def described(module: Any) -> Fused:
+    """Return what the module computes, or NO_ACTIVATION if that is not in the table."""
+    for name, activation in ACTIVATIONS.items():
+        if type(module) is activation.module and all(getattr(module, k) == v for k, v in activation.fixed.items()):
+            return name, 0.0 if activation.setting is None else getattr(module, activation.setting)
+    return NO_ACTIVATION
+
+
+def works_in_place(module: nn.Module) -> bool:
+    return type(module) in MODULES and bool(module.__dict__.get("inplace", False))
+
+
+def module_for(name: str | None, negative_slope: float) -> nn.Module:
     if name is None:
         return nn.Identity()
     activation = ACTIVATIONS[name]
-    return activation.module(**{activation.setting: slope} if activation.setting else {})
+    module = activation.module(negative_slope) if activation.setting == "negative_slope" else activation.module()
+    module.__dict__.update(activation.fixed)
+    return module

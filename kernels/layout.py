@@ -57,7 +57,9 @@ def norm_groups(norm: Norm, shape: Sequence[int]) -> int:
     """Return how many means there are."""
     if norm.kind == "layer":
         return math.prod(shape[: len(shape) - norm.size])
-    return shape[1] if norm.kind == "batch" else shape[0] * (norm.size if norm.kind == "group" else shape[1])
+    if norm.kind in ("batch", "none"):
+        return shape[1]
+    return shape[0] * (norm.size if norm.kind == "group" else shape[1])
 
 
 def _beta_rows(norm: Norm, beta: torch.Tensor | None) -> int:
@@ -65,7 +67,8 @@ def _beta_rows(norm: Norm, beta: torch.Tensor | None) -> int:
 
     Rows come in pairs, so that the copy of beta begins at a multiple of 16 bytes.
     """
-    return 0 if beta is None or norm.activation is None else -(-beta.numel() * beta.element_size() // 16) * 2
+    unread = norm.activation is None and norm.modulation is None
+    return 0 if beta is None or unread else -(-beta.numel() * beta.element_size() // 16) * 2
 
 
 def norm_stats(
@@ -92,12 +95,15 @@ def beta_for_backward(norm: Norm, stats: torch.Tensor, beta: Any) -> Any:
 def norm_gradients(
     norm: Norm, needs: NormGradients, device: torch.device, x: torch.Tensor, *others: Any
 ) -> tuple[torch.Tensor | None, ...]:
-    """Uninitialised gradients, or None, for x and `others`: gamma, beta, shift, and the tensor of `needs.dother`."""
-    return (
-        norm_result(norm, x, device, x.dtype) if needs.dx else None,
-        *[empty(v.shape, v.dtype, device) if need else None for v, need in zip(others[:3], needs[1:4], strict=True)],
-        norm_result(norm, x, device, others[3].dtype) if needs.dother else None,
-    )
+    """Return uninitialised gradients, or None, for x and for `others`, which are in the order of `needs`."""
+
+    def like(tensor: torch.Tensor, name: str) -> torch.Tensor:
+        if name == "dx" or (name in ("dother", "dscale") and norm.modulation != "sample"):
+            return norm_result(norm, x, device, tensor.dtype)
+        return empty(tensor.shape, tensor.dtype, device)
+
+    tensors = (x, *others)
+    return tuple(like(tensors[at], name) if needs[at] else None for at, name in enumerate(needs._fields))
 
 
 def conv_shape(conv: Conv, x_shape: Sequence[int], weight_shape: Sequence[int]) -> tuple[int, ...]:

@@ -13,9 +13,9 @@ TILES = {"rule": 1.0, "half": 0.5, "double": 2.0}  # what tuning may make of the
 
 
 class Norm(NamedTuple):
-    """activation(norm(input_activation(x)) + residual)"""
+    """activation(norm(input_activation(x)) * (unit + scale) + residual)"""
 
-    kind: str  # "batch", "instance", "group" or "layer"; or "none", in a convolution block with only an activation
+    kind: str  # "batch", "instance", "group" or "layer"; or "none", for only a bias, a sum and an activation
     size: int  # group norm's number of groups, or the number of axes that layer norm spans
     frozen: bool  # normalise by the running statistics
     momentum: float | None  # None: the cumulative average, by a counter that the caller has raised
@@ -33,6 +33,9 @@ class Norm(NamedTuple):
     bottom: int = 0
     backend: str = "any"  # or "cuda" or "triton" alone, or "cuda first": wherever it has a kernel
     tiles: str = "rule"  # one of TILES, for the values that each of Triton's warps takes
+    # By "pixel", the scale has x's shape. By "sample", it and the residual are like gamma for each sample.
+    modulation: str | None = None
+    unit: float = 0.0
 
     @property
     def reflection(self) -> tuple[int, int, int, int]:
@@ -45,6 +48,17 @@ class Norm(NamedTuple):
     @property
     def unmapped(self) -> "Norm":
         return self._replace(upsampled=False, left=0, right=0, top=0, bottom=0)
+
+    @property
+    def for_kernels(self) -> "Norm":
+        """To them, no norm is a batch norm that is frozen at a mean of 0 and a variance of 1."""
+        return self._replace(kind="batch", frozen=True, eps=0.0) if self.kind == "none" else self
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the CUDA kernels' quicker build runs it."""
+        linear = (None, "relu", "leaky_relu")
+        return self.activation in linear and self.input_activation in linear and not (self.modulation or self.wide)
 
     @property
     def has_own_statistics(self) -> bool:
@@ -67,10 +81,15 @@ class NormGradients(NamedTuple):
     dbeta: bool
     dshift: bool
     dother: bool  # the residual's in backward, and the incoming gradient's in the second derivative
+    dscale: bool = False  # the scale's in backward, and the residual's in the second derivative
+    dalpha: bool = False  # of PReLU's slopes
 
 
 class Conv(NamedTuple):
-    """convolution(reflection padding(upsampling(x))), or a transposed convolution. An op's fields cannot be tuples."""
+    """convolution(reflection padding(upsampling(activation(x)))), or a transposed convolution.
+
+    An op's fields cannot be tuples.
+    """
 
     stride_h: int
     stride_w: int
@@ -89,6 +108,8 @@ class Conv(NamedTuple):
     groups: int = 1
     backend: str = "triton"  # or "cuda"
     gemm_tiles: str = "rule"  # one of TILES, for the pixels that each of Triton's programs takes
+    activation: str | None = None
+    slope: float = 0.0
 
     @property
     def stride(self) -> tuple[int, int]:

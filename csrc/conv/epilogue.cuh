@@ -83,6 +83,11 @@ class Epilogue {
         const int offset = row * int(view.row) + column * int(view.column);
         store_chunk(kSamples == 1 ? tensor : computed_once(tensor + at.sample * view.sample), offset, words, view.channel, channels);
       };
+      if constexpr (Output::kActivation != 0) {
+        Chunk<4, Output::kVectors> x;
+        x.fetch(a.x + start + at.sample * view.sample, row * int(view.row) + column * int(view.column), view.channel, channels, true);
+        Activation{Output::kActivation, a.leading_slope}.gate(values, x.values());
+      }
       if constexpr (DGM_ENDING_BIAS) {
         DGM_UNROLL for (int i = 0; i < kReal; ++i) values.at[i] += bias.at[i];
       }

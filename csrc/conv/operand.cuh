@@ -1,7 +1,7 @@
 // An image tensor as the convolutions read and write it: a chunk of one pixel's channels at a time.
 #pragma once
 
-#include "../runtime/values.cuh"
+#include "../runtime/activation.cuh"
 
 namespace dgm::conv {
 
@@ -15,7 +15,7 @@ enum { kAsItIs, kNearest, kBilinear, kAligned };  // in the order of UPSAMPLINGS
 #define DGM_OPERAND(Name, P)                                                                                      \
   struct Name {                                                                                                   \
     static constexpr int kChannels = P##_CHANNELS, kSlice = P##_SLICE, kSlices = ceil_div(kChannels, kSlice);     \
-    static constexpr int kUpsampling = P##_UPSAMPLING, kGate = P##_GATE;                                          \
+    static constexpr int kUpsampling = P##_UPSAMPLING, kGate = P##_GATE, kActivation = P##_ACTIVATION;            \
     static constexpr int kLeft = P##_LEFT, kRight = P##_RIGHT, kTop = P##_TOP, kBottom = P##_BOTTOM;              \
     static constexpr bool kThin = P##_THIN, kVectors = P##_VECTORS, kSummed = P##_SUMMED;                         \
   }

@@ -1,4 +1,4 @@
-// A tile of an image with its halo, staged in shared memory: padded, upsampled, gated and rounded.
+// A tile of an image with its halo, staged in shared memory: activated or gated, padded, upsampled and rounded.
 //
 // A cell is 16 bytes of one pixel's channels, and each chunk of channels has a plane of cells. So the 8 rows of an
 // ldmatrix are neighbours, and a tap is a constant offset. With a stride of 2 the even columns come before the odd ones.
@@ -13,7 +13,7 @@ namespace dgm::conv {
 struct Source {
   const Element *values, *saved;
   const View& view;
-  Real slope;
+  Real slope, leading_slope;
   int batch;
 };
 
@@ -70,6 +70,9 @@ class Patch {
       loaded.fetch(origin, row * int(view.row) + column * int(view.column), view.channel, channels, inside);
       return loaded;
     }
+
+    // Every activation takes 0 to 0, so the padding stays.
+    DGM_DEVICE Values activated(const Loaded& loaded) const { return Activation{Operand::kActivation, source.leading_slope}(loaded.values()); }
   };
 
   static DGM_DEVICE void put(Cell* plane, int sample, int row, int column, const Words<kWidth>& words) {
@@ -113,10 +116,10 @@ class Patch {
     in_batches<kCount, larger(1, kRegisters / int(sizeof(Held) / 4))>(fetch, [&](int n, const Held& held) {
       const uint32_t index = n * Lanes::kLanes + reader.share.lane;
       const Pixel<kSamples, kColumns> at(index);
-      Values values = held.of[0].values();
+      Values values = reader.activated(held.of[0]);
       if constexpr (Operand::kGate != 0) Activation{Operand::kGate, reader.source.slope}.gate(values, held.of[1].values());
       if constexpr (Operand::kSummed) visit(at.row, at.column, values);
-      const Words<kWidth> words = Operand::kGate ? as_operand(values) : held.of[0].operand();
+      const Words<kWidth> words = Operand::kGate || Operand::kActivation ? as_operand(values) : held.of[0].operand();
       if (!exists(n)) return;
       if constexpr (kSplit == 1 && !kPaired) {
         store_shared(plane + index, words);
@@ -174,8 +177,8 @@ class Patch {
       const auto at = quad(n);
       const Between rows(first_row + at.row, reader.height), columns(first_column + at.column, reader.width);
       DGM_UNROLL for (int j = 0; j < 2; ++j) {
-        const Values upper = columns.mix(j, held.of[0][0].values(), held.of[0][1].values());
-        const Values lower = columns.mix(j, held.of[1][0].values(), held.of[1][1].values());
+        const Values upper = columns.mix(j, reader.activated(held.of[0][0]), reader.activated(held.of[0][1]));
+        const Values lower = columns.mix(j, reader.activated(held.of[1][0]), reader.activated(held.of[1][1]));
         DGM_UNROLL for (int i = 0; i < 2; ++i) {
           const uint32_t row = 2 * at.row + i - kRowsSkipped, column = 2 * at.column + j - kColumnsSkipped;
           const bool inside = (2 * kDown == kRows || row < kRows) && (2 * kAcross == kColumns || column < kColumns);

@@ -73,7 +73,7 @@ DGM_KERNEL_SHARING(kThreads, DGM_RESIDENT) void conv_product(const Arguments a) 
   const uint32_t segment = worker / workers, part = worker % workers;
   Filter::fill(filter, a, first_channel);
   Epilogue epilogue(a, patch, first_channel);
-  const Source source{a.source, a.saved, a.source_view, a.gate_slope, int(a.batch)};
+  const Source source{a.source, a.saved, a.source_view, a.gate_slope, a.leading_slope, int(a.batch)};
 
   const uint32_t end = (segment + 1) * uint32_t(a.segment_tiles);
   DGM_UNROLL_BY(1) for (uint32_t tile = segment * uint32_t(a.segment_tiles) + part; tile < end; tile += workers) {

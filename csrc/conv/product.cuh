@@ -53,9 +53,10 @@ struct Arguments {
   int64_t row_tiles, last_row, column_tiles, last_column;
   View source_view, out_view;
   int64_t first_weight, weight_strides[4];  // by output channel, source channel, row and column
-  Real gate_slope, input_slope, slope, eps;
+  Real gate_slope, leading_slope, input_slope, slope, eps;
   Dtype of_bias, of_vectors;
   const Element *source, *saved, *weight;
+  const Element* x;  // in dgrad, if an activation leads. It lies as the output does
   const void *bias, *gamma, *beta, *running_mean, *running_var;
   Element *convolved, *y;
   Moments* moments;

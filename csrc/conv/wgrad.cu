@@ -45,7 +45,7 @@ struct Arguments {
   int64_t splits, batch, tiles, row_tiles, column_tiles;
   View plain_view, halo_view;
   int64_t first_weight, weight_strides[4];  // by plain's channel, halo's, row and column
-  Real gate_slope;
+  Real gate_slope, leading_slope;
   Dtype of_bias;
   const Element *plain, *halo, *saved;
   FragmentC* partials;  // [splits, halo's slices, plain's slices, kPartialCells]
@@ -150,8 +150,8 @@ DGM_KERNEL_SHARING(kThreads, DGM_RESIDENT) void conv_wgrad(const Arguments a) {
   Cell *plain = shared_memory<Cell>(), *halo = plain + PlainPatch::kCells;
   const uint32_t slices = uint32_t(block_index()) % kSlices;
   const int plain_channel = slices % Plain::kSlices * Plain::kSlice, halo_channel = slices / Plain::kSlices * Halo::kSlice;
-  const Source of_plain{a.plain, a.saved, a.plain_view, a.gate_slope, int(a.batch)};
-  const Source of_halo{a.halo, a.saved, a.halo_view, a.gate_slope, int(a.batch)};
+  const Source of_plain{a.plain, a.saved, a.plain_view, a.gate_slope, a.leading_slope, int(a.batch)};
+  const Source of_halo{a.halo, a.saved, a.halo_view, a.gate_slope, a.leading_slope, int(a.batch)};
   constexpr int kSpare = kFragments > 12 ? 16 : 32;
 
   Sums sums = {};

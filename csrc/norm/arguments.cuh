@@ -1,13 +1,18 @@
 // What kernels/norm/on_cuda.py packs, field by field. The activations and the dtypes of the per-channel vectors are
 // chosen at run time, so one build serves every layer of one dtype.
+//
+// The *general* build adds the activations after LeakyReLU, modulation, and a float32 result from 16-bit input. They
+// take registers and time to compile, which a plain layer is spared.
 #pragma once
 
-#include "../runtime/values.cuh"
+#include "../runtime/activation.cuh"
 
 namespace dgm::norm {
 
 using Element = DGM_ELEMENT;
 using Pair = Vector<float, 2>;
+constexpr bool kGeneral = DGM_GENERAL, kMayWiden = kGeneral && sizeof(Element) == 2 && !DGM_MAPPED;
+constexpr int kKnownActivations = kGeneral ? kActivations : kPrelu;
 
 // The work partition. kernels/norm/partition.py decides that, and explains the words.
 struct Partition {
@@ -20,6 +25,7 @@ struct Partition {
   int64_t team, teams, waves;
   int64_t tile_units, depth;  // the slots that are in use; the channels that share their statistics
   int64_t reduces, stashed;  // whether the groups' totals are needed; how many tensors pass through shared memory
+  int64_t ahead, prefetched;  // how many tiles on a block prefetches, if any; how many iterations of that tile
 };
 
 DGM_ANYWHERE int64_t groups_of(const Partition& p) { return p.per_sample ? p.batch * p.channels : p.channels; }
@@ -43,10 +49,32 @@ struct NormParams {
   Partition partition;
   int64_t frozen, cooperates;
   Real eps;
-  Activation activation, input_activation;
-  Dtype of_vectors, of_shift;
+  SomeActivation<kKnownActivations> activation, input_activation;
+  Dtype of_vectors, of_shift, of_alpha, of_modulation;
+  int64_t wide, alpha_stride, sample_scale_stride, sample_shift_stride;
+  Real unit;  // is added to either scale
   Maps maps;
-  Strides x_strides, residual_strides, out_strides;
+  Strides x_strides, residual_strides, scale_strides, out_strides;
+
+  // Whether y and its gradient are float32, and x is not.
+  DGM_DEVICE bool widens() const { return kMayWiden && wide; }
+};
+
+// What only the general build reads. Each may be null.
+struct Extras {
+  const Element* scale;                     // of x's shape. The residual is then the modulation's shift
+  const void *sample_scale, *sample_shift;  // [batch, channels]
+  const void* alpha;                        // PReLU's slopes
+
+  DGM_DEVICE bool scales() const { return kGeneral && scale; }
+  DGM_DEVICE float alpha_of(const NormParams& p, int channel) const { return p.of_alpha.read(alpha, channel * int(p.alpha_stride), 0); }
+
+  // What multiplies gamma and beta in one plane, and what is then added to beta.
+  DGM_DEVICE Pair modulation_of(const NormParams& p, uint32_t plane, int channel) const {
+    const int sample = plane / uint32_t(p.partition.channels);
+    const float factor = sample_scale ? p.unit + p.of_modulation.read(sample_scale, sample * int(p.sample_scale_stride) + channel, 0) : 1;
+    return {{factor, p.of_modulation.read(sample_shift, sample * int(p.sample_shift_stride) + channel, 0)}};
+  }
 };
 
 }  // namespace dgm::norm

@@ -8,12 +8,15 @@ namespace dgm::norm {
 struct BackwardArguments {
   NormParams params;
   Strides dy_strides;
-  const float* stats;  // pairs, but a hook on saved tensors may hand them back at any float's offset
+  const float* stats;  // null for a mean of 0 and a variance of 1. Pairs, but a hook may hand them back at any float's offset
   const Element *x, *residual, *dy;
+  Extras extras;
   const void *gamma, *beta;
   Element* dx;
   void *dgamma, *dbeta, *dshift;
-  Element* dresidual;
+  Element *dresidual, *dscale;
+  void *dsample_scale, *dsample_shift;
+  float* alpha_sums;  // one for each group
   Pair* plane_sums;
   void* partials;
 
@@ -32,13 +35,18 @@ class Backward {
   using Arguments = BackwardArguments;
   using Layout = Layout_;
   using Total = Sums;
-  static constexpr int kCoefficientRows = 2, kResident = kResidentOf<Layout>, kUnrolled = 2;
+  static constexpr int kCoefficientRows = 2, kResident = kResidentOf<Layout>, kUnrolled = kGeneral ? 1 : 2;
 
-  static DGM_DEVICE bool writes(const Arguments& a) { return a.dx || a.dresidual; }
+  static DGM_DEVICE bool writes(const Arguments& a) { return a.dx || a.dresidual || (kGeneral && a.dscale); }
 
-  static DGM_DEVICE void fetch(const Arguments& a, const ThreadSlice<Layout>& slice, int start, bool) {
+  template <class Slice>
+  static DGM_DEVICE void fetch(const Arguments& a, const Slice& slice, int start, bool) {
     slice.fetch(kX, a.x, a.params.x_strides, start);
-    if (a.residual) slice.fetch(kResidual, a.residual, a.params.residual_strides, start);
+    if (a.residual) slice.fetch(buffer_of_residual(a), a.residual, a.params.residual_strides, start);
+    if (a.extras.scales()) slice.fetch(buffer_of_scale(a), a.extras.scale, a.params.scale_strides, start);
+    if constexpr (kMayWiden) {
+      if (a.params.widens()) return slice.fetch_wide(kDy, reinterpret_cast<const float*>(a.dy), a.dy_strides, start);
+    }
     if constexpr (kMapScale > 0) {
       slice.fetch_folded(kDy, a.dy, a.params.maps, start);
     } else {
@@ -48,13 +56,19 @@ class Backward {
 
   DGM_DEVICE Backward(const Arguments& a, const ThreadSlice<Layout>& slice, const Group& group, Coefficients* coefficients, int groups)
       : a(a), slice(slice), group(group), conclusions(coefficients + groups) {
+    if (kGeneral) sync_block();  // The last wave may still be reading alpha.
     if (thread_index() < groups) {
       Coefficients own = {};
+      if (kGeneral) store_shared(conclusions[thread_index()].at + kAlpha, group.valid ? a.extras.alpha_of(a.params, group.channel) : 0);
       if (group.valid) {
-        const float* saved = a.stats + 2 * int64_t(uint32_t(group.index) / uint32_t(a.params.partition.depth));
-        const Pair moments{{load(saved), load(saved + 1)}};
-        const float gamma = a.params.of_vectors.read(a.gamma, group.channel, 1);
-        const float beta = a.params.of_vectors.read(a.beta, group.channel, 0);
+        const int64_t saved = 2 * int64_t(uint32_t(group.index) / uint32_t(a.params.partition.depth));
+        const Pair moments = a.stats ? Pair{{load(a.stats + saved), load(a.stats + saved + 1)}} : Pair{{0, 1}};
+        float gamma = a.params.of_vectors.read(a.gamma, group.channel, 1);
+        float beta = a.params.of_vectors.read(a.beta, group.channel, 0);
+        if (kGeneral) {
+          const Pair modulation = a.extras.modulation_of(a.params, group.index, group.channel);
+          gamma *= modulation.at[0], beta = fused(beta, modulation.at[0], modulation.at[1]);
+        }
         const float rstd = fast_rsqrt(moments.at[1] + a.params.eps);
         own = {{moments.at[0], gamma * rstd, beta, rstd}};
       }
@@ -66,22 +80,36 @@ class Backward {
   }
 
   DGM_DEVICE void add(Sums (&lanes)[Layout::kValues], int k, int) const {
-    const Terms terms = terms_of(k);
-    DGM_UNROLL for (int i = 0; i < Layout::kValues; ++i) lanes[i].merge({terms.a.at[i], terms.a.at[i] * terms.h.at[i]});
+    const Terms terms = terms_of(k, [](const Values&, const Values&) {});
+    DGM_UNROLL for (int i = 0; i < Layout::kValues; ++i) lanes[i].a += terms.a.at[i], lanes[i].ah += terms.a.at[i] * terms.h.at[i];
+    if (kGeneral && a.alpha_sums) {
+      DGM_UNROLL for (int i = 0; i < Layout::kValues; ++i) {
+        lanes[i / Layout::kAlong].dalpha += terms.z.at[i] > 0 ? 0.0f : terms.z.at[i] * terms.dy.at[i];
+      }
+    }
   }
 
   // Channels that share their statistics differ in gamma, so there it goes inside the means.
-  DGM_DEVICE Sums weighted(const Sums& total) const { return {own_scale * total.a, own_scale * total.ah}; }
+  DGM_DEVICE Sums weighted(const Sums& total) const { return {own_scale * total.a, own_scale * total.ah, 0}; }
 
   DGM_DEVICE void conclude(const Sums& total, const Sums& of_group) const {
     const float count = int(a.params.partition.members) * Layout::kAlong * int(a.params.partition.depth);
-    store_shared(conclusions + thread_index(), {{of_group.a / count, of_group.ah / count}});
+    store_shared(reinterpret_cast<Pair*>(conclusions + thread_index()), {{of_group.a / count, of_group.ah / count}});
     if (!group.leading) return;
     // A shift cancels in the statistics of its own batch, so its gradient is exactly zero. The first sample says so.
     const float dshift = a.params.frozen ? total.a * own_scale : 0.0f;
     if (group.index == group.channel) a.params.of_shift.write(a.dshift, group.channel, dshift);
-    if (a.plane_sums) return store(a.plane_sums + group.index, {{total.a, total.ah}});
-    a.write_channel(group.channel, {{total.a, total.ah}});
+    float factor = 1;
+    if (kGeneral) {
+      const Dtype& type = a.params.of_vectors;
+      const float dscale = type.read(a.gamma, group.channel, 1) * total.ah + type.read(a.beta, group.channel, 0) * total.a;
+      a.params.of_modulation.write(a.dsample_scale, group.index, dscale);
+      a.params.of_modulation.write(a.dsample_shift, group.index, total.a);
+      if (a.alpha_sums) store(a.alpha_sums + group.index, total.dalpha);
+      factor = a.extras.modulation_of(a.params, group.index, group.channel).at[0];
+    }
+    const Pair of_parameters{{factor * total.a, factor * total.ah}};
+    a.plane_sums ? store(a.plane_sums + group.index, of_parameters) : a.write_channel(group.channel, of_parameters);
   }
 
   DGM_DEVICE void read_conclusions() {
@@ -91,8 +119,13 @@ class Backward {
   }
 
   DGM_DEVICE void finish(int k, int iteration) const {
-    const Terms terms = terms_of(k);
-    if (a.dresidual) slice.write(a.dresidual, a.params.out_strides, iteration, terms.a);
+    const Terms terms = terms_of(k, [&](Values gated, const Values& normalised) {
+      if (a.dresidual) slice.write(a.dresidual, a.params.out_strides, iteration, gated);
+      if (kGeneral && a.dscale) {
+        DGM_UNROLL for (int i = 0; i < Layout::kValues; ++i) gated.at[i] *= normalised.at[i];
+        slice.write(a.dscale, a.params.out_strides, iteration, gated);
+      }
+    });
     if (!a.dx) return;
     Values dx = terms.a;
     const auto scale = [&] {
@@ -106,16 +139,16 @@ class Backward {
       }
     }
     if (int(a.params.partition.depth) == 1) scale();
-    a.params.input_activation.gate(dx, terms.x);
+    a.params.input_activation.gate(dx, kGeneral && a.params.input_activation.kind ? slice.read(kX, k) : terms.x);
     slice.write(a.dx, a.params.out_strides, iteration, dx);
   }
 
  private:
   using Values = typename Layout::Values;
-  enum { kX, kDy, kResidual };  // buffers of the stash
-  enum { kMean, kScale, kBeta, kRstd };
+  enum { kX, kDy };  // buffers of the stash
+  enum { kMean, kScale, kBeta, kRstd, kAlpha = 2 };  // Alpha lies after the two means.
   struct Terms {
-    Values x, h, a;
+    Values x, dy, z, h, a;
   };
 
   const Arguments& a;
@@ -128,20 +161,42 @@ class Backward {
 
   DGM_DEVICE int first_group() const { return launch_config_of(a.params.partition).slot() * Layout::kAcross; }
 
-  DGM_DEVICE Terms terms_of(int k) const {
+  static DGM_DEVICE int buffer_of_residual(const Arguments& a) { return kDy + 1 + a.params.widens(); }
+  static DGM_DEVICE int buffer_of_scale(const Arguments& a) { return buffer_of_residual(a) + (a.residual != nullptr); }
+
+  DGM_DEVICE Values read_dy(int k) const {
+    if constexpr (kMayWiden) {
+      if (a.params.widens()) return slice.read_wide(kDy, k);
+    }
+    return slice.read(kDy, k);
+  }
+
+  // `visit` gets the gradient of the activation's input, and the norm's output before any scale of x's shape.
+  template <class Visit>
+  DGM_DEVICE Terms terms_of(int k, Visit visit) const {
     Terms terms;
-    terms.x = slice.read(kX, k), terms.a = slice.read(kDy, k);
-    Values z = a.params.input_activation(terms.x);
+    terms.x = slice.read(kX, k);
+    Values normalised = a.params.input_activation(terms.x);
     DGM_UNROLL for (int i = 0; i < Layout::kValues; ++i) {
       const float* of_group = affine[i / Layout::kAlong].at;
-      terms.h.at[i] = (z.at[i] - of_group[kMean]) * of_group[kRstd];
-      z.at[i] = preactivation(z.at[i], of_group[kMean], of_group[kScale], of_group[kBeta]);
+      terms.h.at[i] = (normalised.at[i] - of_group[kMean]) * of_group[kRstd];
+      normalised.at[i] = preactivation(normalised.at[i], of_group[kMean], of_group[kScale], of_group[kBeta]);
     }
-    if (a.residual) {
-      const Values residual = slice.read(kResidual, k);
-      DGM_UNROLL for (int i = 0; i < Layout::kValues; ++i) z.at[i] += residual.at[i];
+    terms.z = normalised;
+    if (a.extras.scales()) {
+      const Values scale = slice.read(buffer_of_scale(a), k), residual = a.residual ? slice.read(buffer_of_residual(a), k) : Values{};
+      DGM_UNROLL for (int i = 0; i < Layout::kValues; ++i) terms.z.at[i] = fused(terms.z.at[i], a.params.unit + scale.at[i], residual.at[i]);
+    } else if (a.residual) {
+      const Values residual = slice.read(buffer_of_residual(a), k);
+      DGM_UNROLL for (int i = 0; i < Layout::kValues; ++i) terms.z.at[i] += residual.at[i];
     }
-    a.params.activation.gate(terms.a, z);
+    terms.a = terms.dy = read_dy(k);
+    a.params.activation.gate(terms.a, terms.z, [&](int i) { return load_shared(conclusions[first_group() + i / Layout::kAlong].at + kAlpha); });
+    visit(terms.a, normalised);
+    if (a.extras.scales()) {
+      const Values scale = slice.read(buffer_of_scale(a), k);
+      DGM_UNROLL for (int i = 0; i < Layout::kValues; ++i) terms.a.at[i] *= a.params.unit + scale.at[i];
+    }
     return terms;
   }
 };

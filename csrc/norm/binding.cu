@@ -6,12 +6,16 @@
 
 namespace dgm::norm {
 
-// Once per device, before the other two.
+// Once per device, before the others.
 DGM_BINDING(prepare, Preparation, p) {
   return on_device(p.call, [&] {
-    return prepare_all<Forward<Scalars>, Forward<AlongPlanes>, Forward<AcrossChannels>, Backward<Scalars>,
-                       Backward<AlongPlanes>, Backward<AcrossChannels>>(p);
+    const Error error = prepare_layouts<Forward>(p, p.threads);
+    return error ? error : prepare_layouts<Backward>(p, p.threads + 3);
   });
+}
+
+DGM_BINDING(count_cooperating, CooperationQuery, q) {
+  return on_device(q.call, [&] { return count_cooperating<Forward<Scalars>>(q); });
 }
 
 DGM_BINDING(norm_forward, ForwardArguments, a) {

@@ -1,4 +1,4 @@
-// y = act(gamma * (input_act(x) + shift - mean) * rstd + beta + residual), as in kernels/norm/forward.py.
+// Forward. kernels/norm/forward.py has the formula.
 #pragma once
 
 #include "skeleton.cuh"
@@ -11,6 +11,7 @@ struct ForwardArguments {
   Real momentum;
   int64_t given_count;
   const Element *x, *residual;
+  Extras extras;
   const void *gamma, *beta, *shift;
   void *running_mean, *running_var;
   int64_t* counter;
@@ -44,13 +45,15 @@ class Forward {
   using Arguments = ForwardArguments;
   using Layout = Layout_;
   using Total = Moments;
-  static constexpr int kCoefficientRows = 1, kResident = kResidentOf<Layout>, kUnrolled = 2;
+  static constexpr int kCoefficientRows = 1, kResident = kResidentOf<Layout>, kUnrolled = kGeneral ? 1 : 2;
 
   static DGM_DEVICE bool writes(const Arguments&) { return true; }
 
-  static DGM_DEVICE void fetch(const Arguments& a, const ThreadSlice<Layout>& slice, int start, bool writing) {
+  template <class Slice>
+  static DGM_DEVICE void fetch(const Arguments& a, const Slice& slice, int start, bool writing) {
     slice.fetch(kX, a.x, a.params.x_strides, start);
     if (a.residual && writing) slice.fetch(kResidual, a.residual, a.params.residual_strides, start);
+    if (a.extras.scales() && writing) slice.fetch(buffer_of_scale(a), a.extras.scale, a.params.scale_strides, start);
   }
 
   // The owner's loads wait for memory together with the tile's.
@@ -60,6 +63,7 @@ class Forward {
     const Dtype& type = a.params.of_vectors;
     gamma = type.read(a.gamma, group.channel, 1), beta = type.read(a.beta, group.channel, 0);
     shift = a.params.of_shift.read(a.shift, group.channel, 0);
+    if (kGeneral) alpha = a.extras.alpha_of(a.params, group.channel), modulation = a.extras.modulation_of(a.params, group.index, group.channel);
     if (a.params.frozen || tracks()) {
       running = {{type.read(a.running_mean, group.channel, 0), type.read(a.running_var, group.channel, 1)}};
     }
@@ -86,7 +90,8 @@ class Forward {
     const float count = int(a.params.partition.members) * Layout::kAlong * depth;
     const float mean = a.params.frozen ? running.at[0] - shift : total.base + total.offset;
     const float variance = a.params.frozen ? running.at[1] : total.squares / count;
-    store_shared(coefficients + thread_index(), {{mean, gamma * fast_rsqrt(variance + a.params.eps), beta}});
+    const float scale = gamma * modulation.at[0] * fast_rsqrt(variance + a.params.eps);
+    store_shared(coefficients + thread_index(), {{mean, scale, kGeneral ? fused(beta, modulation.at[0], modulation.at[1]) : beta, alpha}});
     if (group.leading && index * depth == uint32_t(group.index)) store(a.stats + index, {{mean, variance}});
     if (group.leading && group.index == group.channel) a.params.of_vectors.write(a.beta_copy, group.channel, beta);
     if (tracks()) a.track(group.channel, running, mean + shift, total.squares / (count - 1));
@@ -104,14 +109,21 @@ class Forward {
       const float* of_group = affine[i / Layout::kAlong].at;
       z.at[i] = preactivation(z.at[i], of_group[0], of_group[1], of_group[2]);
     }
-    if (a.residual) {
+    if (a.extras.scales()) {
+      const auto scale = slice.read(buffer_of_scale(a), k), residual = a.residual ? slice.read(kResidual, k) : decltype(z){};
+      DGM_UNROLL for (int i = 0; i < Layout::kValues; ++i) z.at[i] = fused(z.at[i], a.params.unit + scale.at[i], residual.at[i]);
+    } else if (a.residual) {
       const auto residual = slice.read(kResidual, k);
       DGM_UNROLL for (int i = 0; i < Layout::kValues; ++i) z.at[i] += residual.at[i];
     }
+    const auto y = a.params.activation(z, [&](int i) { return affine[i / Layout::kAlong].at[3]; });
+    if constexpr (kMayWiden) {
+      if (a.params.widens()) return slice.write_wide(reinterpret_cast<float*>(a.y), a.params.out_strides, iteration, y);
+    }
     if constexpr (kMapScale > 0) {
-      slice.write_mapped(a.y, a.params.maps, iteration, a.params.activation(z));
+      slice.write_mapped(a.y, a.params.maps, iteration, y);
     } else {
-      slice.write(a.y, a.params.out_strides, iteration, a.params.activation(z));
+      slice.write(a.y, a.params.out_strides, iteration, y);
     }
   }
 
@@ -121,10 +133,11 @@ class Forward {
   const ThreadSlice<Layout>& slice;
   const Group& group;
   Coefficients* coefficients;
-  float gamma = 1, beta = 0, shift = 0;
-  Pair running = {};
-  Coefficients affine[Layout::kAcross];  // mean, scale and beta
+  float gamma = 1, beta = 0, shift = 0, alpha = 0;
+  Pair running = {}, modulation = {{1, 0}};
+  Coefficients affine[Layout::kAcross];  // mean, scale, beta and alpha
 
+  static DGM_DEVICE int buffer_of_scale(const Arguments& a) { return kResidual + (a.residual != nullptr); }
   DGM_DEVICE bool tracks() const { return group.leading && a.running_mean && !a.params.frozen && !a.params.partition.per_sample; }
 };
 

@@ -26,15 +26,16 @@ class Places {
     const int top = maps.top, bottom = maps.bottom, left = maps.left, right = maps.right;
     if (row > top && row + kMapScale + bottom < height && column > left && column + kMapScale + right < width) return;
     DGM_UNROLL_BY(1) for (int down = 0; down < 3 * kMapScale; ++down) {
-      const int line = on_side(down / kMapScale, row + down % kMapScale, height, top, bottom);
+      const int line = on_side(down / kCopies, row + down % kCopies, height, top, bottom);
       DGM_UNROLL_BY(1) for (int across = down < kMapScale ? kMapScale : 0; line >= 0 && across < 3 * kMapScale; ++across) {
-        const int place = on_side(across / kMapScale, column + across % kMapScale, width, left, right);
+        const int place = on_side(across / kCopies, column + across % kCopies, width, left, right);
         if (place >= 0) visit(at(line, place));
       }
     }
   }
 
  private:
+  static constexpr int kCopies = larger(kMapScale, 1);  // nvcc warns of a division by zero that nothing calls.
   const Maps& maps;
   int row, column;  // upsampled
 

@@ -5,9 +5,13 @@
 
 namespace dgm::norm {
 
-// Once per device.
+// Once per device, before the others.
 DGM_BINDING(prepare, Preparation, p) {
-  return on_device(p.call, [&] { return prepare_all<Second<Scalars>, Second<AlongPlanes>, Second<AcrossChannels>>(p); });
+  return on_device(p.call, [&] { return prepare_layouts<Second>(p, p.threads); });
+}
+
+DGM_BINDING(count_cooperating, CooperationQuery, q) {
+  return on_device(q.call, [&] { return count_cooperating<Second<Scalars>>(q); });
 }
 
 DGM_BINDING(norm_second, SecondArguments, a) { return run<Second>(a); }

@@ -10,10 +10,11 @@ struct SecondArguments {
   Strides dy_strides, v_strides, w_strides;
   const float* stats;
   const Element *x, *residual, *dy, *v, *w;
+  Extras extras;  // only alpha
   const void *gamma, *beta, *c, *b;
   Element* dx;
   void *dgamma, *dbeta, *dshift;
-  Element* ddy;
+  Element *ddy, *bent;
   Pair* plane_sums;
   void* partials;
 
@@ -54,9 +55,10 @@ class Second {
   using Total = Comoments;
   static constexpr int kCoefficientRows = 3, kResident = 1, kUnrolled = 1;
 
-  static DGM_DEVICE bool writes(const Arguments& a) { return a.dx || a.ddy; }
+  static DGM_DEVICE bool writes(const Arguments& a) { return a.dx || a.ddy || (kGeneral && a.bent); }
 
-  static DGM_DEVICE void fetch(const Arguments& a, const ThreadSlice<Layout>& slice, int start, bool) {
+  template <class Slice>
+  static DGM_DEVICE void fetch(const Arguments& a, const Slice& slice, int start, bool) {
     slice.fetch(kX, a.x, a.params.x_strides, start);
     slice.fetch(kDy, a.dy, a.dy_strides, start);
     if (a.residual) slice.fetch(kOptional, a.residual, a.params.residual_strides, start);
@@ -71,12 +73,13 @@ class Second {
       Coefficients own = {};
       if (group.valid) {
         const Dtype& type = a.params.of_vectors;
-        const float* saved = a.stats + 2 * int64_t(group.index);
-        rstd = fast_rsqrt(load(saved + 1) + a.params.eps);
-        own = {{load(saved), type.read(a.gamma, group.channel, 1) * rstd, type.read(a.beta, group.channel, 0), rstd}};
+        const int64_t saved = 2 * int64_t(group.index);
+        rstd = fast_rsqrt((a.stats ? load(a.stats + saved + 1) : 1) + a.params.eps);
+        own = {{a.stats ? load(a.stats + saved) : 0, type.read(a.gamma, group.channel, 1) * rstd, type.read(a.beta, group.channel, 0), rstd}};
         c = type.read(a.c, group.channel, 0), b = type.read(a.b, group.channel, 0);
       }
       store_shared(coefficients + thread_index(), own);
+      if (kGeneral) store_shared(rows[2 * groups + thread_index()].at + kAlpha, alpha = group.valid ? a.extras.alpha_of(a.params, group.channel) : 0);
     }
     sync_block();
   }
@@ -97,7 +100,7 @@ class Second {
     const Coefficients means{{total.a, total.ah * part, total.v, total.vh * part}};
     const float projected = a.params.frozen ? total.va + total.count * total.v * total.a : total.va - means.at[3] * total.ah;
     store_shared(rows + groups + thread_index(), a.params.frozen ? Coefficients{} : means);
-    store_shared(rows + 2 * groups + thread_index(), {{a.params.frozen ? 0 : projected * part, c, b}});
+    store_shared(rows + 2 * groups + thread_index(), {{a.params.frozen ? 0 : projected * part, c, b, alpha}});
     if (!group.leading) return;
     if (group.index == group.channel) a.params.of_shift.write(a.dshift, group.channel, 0);
     const Pair of_parameters{{0, rstd * projected}};
@@ -108,7 +111,7 @@ class Second {
 
   DGM_DEVICE void finish(int k, int iteration) const {
     const Terms terms = terms_of(k);
-    Values to_x, to_a = a.w ? slice.read(buffer_of_v(a) + (a.v != nullptr), k) : Values{};
+    Values to_x, first, to_a = a.w ? slice.read(buffer_of_v(a) + (a.v != nullptr), k) : Values{};
     DGM_UNROLL for (int i = 0; i < Layout::kValues; ++i) {
       const Coefficients affine = of_group(0, i), means = of_group(1, i), rest = of_group(2, i);
       const float h = terms.h.at[i], scale = affine.at[kScale];
@@ -116,9 +119,22 @@ class Second {
       const float through_statistics = a.params.frozen ? 0 : h * rest.at[0] + means.at[3] * projected_a + means.at[1] * projected_v;
       to_a.at[i] += scale * projected_v + rest.at[1] * h + rest.at[2];
       to_x.at[i] = affine.at[kRstd] * (rest.at[1] * projected_a - scale * through_statistics);
+      first.at[i] = scale * projected_a;
     }
-    a.params.activation.gate(to_a, terms.z);
-    a.params.input_activation.gate(to_x, terms.x);
+    Values bent = {};
+    a.params.activation.each(terms.z, [&](int i) { return alpha_of(i); }, [&](int i, const Curve& f) {
+      bent.at[i] = to_a.at[i] * f.second, to_a.at[i] = f.flat ? 0.0f : to_a.at[i] * f.first;
+    });
+    if (kGeneral && a.bent) {
+      const Values dy = slice.read(kDy, k);
+      DGM_UNROLL for (int i = 0; i < Layout::kValues; ++i) bent.at[i] *= dy.at[i];
+      slice.write(a.bent, a.params.out_strides, iteration, bent);
+    }
+    const Values v = kGeneral && a.v && a.params.input_activation.kind ? slice.read(buffer_of_v(a), k) : Values{};
+    a.params.input_activation.each(slice.read(kX, k), [](int) { return 0.0f; }, [&](int i, const Curve& f) {
+      to_x.at[i] = f.flat ? 0.0f : to_x.at[i] * f.first;
+      if (kGeneral && f.second != 0) to_x.at[i] += v.at[i] * f.second * first.at[i];
+    });
     if (a.ddy) slice.write(a.ddy, a.params.out_strides, iteration, to_a);
     if (a.dx) slice.write(a.dx, a.params.out_strides, iteration, to_x);
   }
@@ -126,7 +142,7 @@ class Second {
  private:
   using Values = typename Layout::Values;
   enum { kX, kDy, kOptional };  // buffers of the stash
-  enum { kMean, kScale, kBeta, kRstd };
+  enum { kMean, kScale, kBeta, kRstd, kAlpha = 3 };  // Alpha lies in the last row.
   struct Terms {
     Values x, z, h, a, v;
   };
@@ -136,13 +152,15 @@ class Second {
   const Group& group;
   Coefficients* rows;
   int groups;
-  float rstd = 0, c = 0, b = 0;  // of the group that this thread owns
+  float rstd = 0, c = 0, b = 0, alpha = 0;  // of the group that this thread owns
 
   static DGM_DEVICE int buffer_of_v(const Arguments& a) { return kOptional + (a.residual != nullptr); }
 
-  DGM_DEVICE Coefficients of_group(int row, int value) const {
-    return load_shared(rows + row * groups + launch_config_of(a.params.partition).slot() * Layout::kAcross + value / Layout::kAlong);
+  DGM_DEVICE const Coefficients* place_of(int row, int value) const {
+    return rows + row * groups + launch_config_of(a.params.partition).slot() * Layout::kAcross + value / Layout::kAlong;
   }
+  DGM_DEVICE Coefficients of_group(int row, int value) const { return load_shared(place_of(row, value)); }
+  DGM_DEVICE float alpha_of(int value) const { return load_shared(place_of(2, value)->at + kAlpha); }
 
   DGM_DEVICE Terms terms_of(int k) const {
     Terms terms;
@@ -154,7 +172,7 @@ class Second {
       terms.h.at[i] = (terms.z.at[i] - affine.at[kMean]) * affine.at[kRstd];
       terms.z.at[i] = preactivation(terms.z.at[i], affine.at[kMean], affine.at[kScale], affine.at[kBeta]) + residual.at[i];
     }
-    a.params.activation.gate(terms.a, terms.z);
+    a.params.activation.gate(terms.a, terms.z, [&](int i) { return alpha_of(i); });
     a.params.input_activation.gate(terms.v, terms.x);
     return terms;
   }

@@ -7,6 +7,9 @@
 //
 // Where the values fit on chip that is one launch, with one read of each input. Otherwise steps 1 and 3 are a launch
 // each, and the values pass through the stash twice, chunk by chunk.
+//
+// A full stash has no room for more loads, so memory would idle from step 1 to step 3. Before it reduces, a block
+// therefore prefetches into the L2 what will be stashed next: its own next chunk, or the start of a later tile.
 #pragma once
 
 #include <string.h>
@@ -49,7 +52,7 @@ struct Launched {
 
 // Along float32 planes, 64 registers do without a spill. An H100 then holds the 512 blocks of many a layer.
 template <class Layout>
-constexpr int kResidentOf = Layout::kAlong == 4 ? 2 : 1;
+constexpr int kResidentOf = Layout::kAlong == 4 && !kGeneral ? 2 : 1;
 
 template <class Pass>
 DGM_KERNEL_SHARING(kMaxThreads, Pass::kResident) void norm_tiles(const Launched<Pass> launched) {
@@ -73,6 +76,12 @@ DGM_KERNEL_SHARING(kMaxThreads, Pass::kResident) void norm_tiles(const Launched<
     const Group group{int(index), int(index % uint32_t(p.channels)), valid, valid && part == 0};
     const ThreadSlice<Layout> slice(p, tile, part, shared + offsets.stash);
     const bool writing = launched.finishing && Pass::writes(a);
+    const auto prefetch_chunk = [&](int start) {
+      const bool own = uint32_t(start) <= uint32_t(last_chunk);
+      if (!p.prefetched || !(own || p.ahead)) return;
+      const Prefetcher<Layout> next{{p, own ? tile : tile + int(p.ahead), part, shared}, int(p.prefetched)};
+      Pass::fetch(a, next, own ? start : 0, writing);
+    };
 
     if (launched.reducing || writing) Pass::fetch(a, slice, launched.reducing ? 0 : last_chunk, writing);
     Pass pass(a, slice, group, reinterpret_cast<Coefficients*>(shared), 1 << group_bits);
@@ -84,6 +93,7 @@ DGM_KERNEL_SHARING(kMaxThreads, Pass::kResident) void norm_tiles(const Launched<
       DGM_UNROLL_BY(1) for (int start = 0; start < slice.iterations; start += kept) {
         if (start) Pass::fetch(a, slice, start, writing);
         wait_for_copies();
+        prefetch_chunk(start + kept);
         DGM_UNROLL_BY(Pass::kUnrolled) for (int k = 0; k < slice.chunk_length(start); ++k) pass.add(lanes, k, start + k);
       }
       Total mine[Layout::kAcross];
@@ -106,6 +116,7 @@ DGM_KERNEL_SHARING(kMaxThreads, Pass::kResident) void norm_tiles(const Launched<
       DGM_UNROLL_BY(1) for (int start = last_chunk; start >= 0; start -= kept) {
         if (start != last_chunk) Pass::fetch(a, slice, start, true);
         wait_for_copies();
+        if (start) prefetch_chunk(start - kept);
         DGM_UNROLL_BY(Pass::kUnrolled) for (int k = 0; k < slice.chunk_length(start); ++k) pass.finish(k, start + k);
       }
     }
@@ -122,7 +133,7 @@ Error launch_tiles(const typename Pass::Arguments& a) {
   };
   if (!p.reduces) return stage(false, true);
   if (p.kept == p.iterations && (p.team == 1 || a.params.cooperates)) {
-    // A slice of a GPU, as under MPS, may refuse a cooperative launch.
+    // The plan counts on what `count_cooperating` found. The process may have been given less of the GPU since.
     const Error error = stage(true, true);
     if (!error || strcmp(error, kTooManyBlocks)) return error;
   }

@@ -39,6 +39,28 @@ struct Layout {
     }
     return packed;
   }
+
+  // Unrounded values as two Packed, and back. These are for 16-bit elements only.
+  template <class T = Element>
+  static DGM_DEVICE Packed half_of(const Values& values, int n) {
+    Packed packed;
+    if constexpr (kValues == 1) {
+      packed = T{uint16_t(bits_of(values.at[0]) >> 16 * n)};
+    } else {
+      DGM_UNROLL for (int i = 0; i < 4; ++i) packed.at[i] = bits_of(values.at[4 * n + i]);
+    }
+    return packed;
+  }
+
+  static DGM_DEVICE Values joined(const Packed& first, const Packed& second) {
+    Values values;
+    if constexpr (kValues == 1) {
+      values.at[0] = from_bits(first.bits | uint32_t(second.bits) << 16);
+    } else {
+      DGM_UNROLL for (int i = 0; i < 4; ++i) values.at[i] = from_bits(first.at[i]), values.at[4 + i] = from_bits(second.at[i]);
+    }
+    return values;
+  }
 };
 
 // A block is slots by lanes. Whichever of the two runs along the contiguous axis takes the thread index's low bits.
@@ -108,6 +130,41 @@ class ThreadSlice {
 
   DGM_DEVICE Values read(int buffer, int k) const { return Layout::unpack(load_shared(at(buffer, k))); }
 
+  // The first `count` iterations from `start` on, only as far as the L2.
+  template <class T>
+  DGM_DEVICE void fetch_to_cache(const T* tensor, const Strides& strides, int start, int count) const {
+    const T* origin = tensor + origin_in(strides);
+    DGM_UNROLL_BY(1) for (int k = 0; k < smaller(count, iterations - start); ++k) prefetch(origin + offset_in(strides, start + k));
+  }
+
+  // A float32 tensor beside 16-bit ones takes two buffers.
+  DGM_DEVICE void fetch_wide(int buffer, const float* tensor, const Strides& strides, int start) const {
+    const bool dense = Layout::kValues > 1 && strides.dense && reinterpret_cast<uintptr_t>(tensor) % sizeof(Packed) == 0;
+    DGM_UNROLL_BY(1) for (int k = 0; k < chunk_length(start); ++k) {
+      const float* vector = tensor + origin_in(strides) + offset_in(strides, start + k);
+      if constexpr (Layout::kValues > 1) {
+        if (dense) {
+          DGM_UNROLL for (int n = 0; n < 2; ++n) start_copy(at(buffer + n, k), reinterpret_cast<const Packed*>(vector) + n);
+          continue;
+        }
+      }
+      Values values;
+      DGM_UNROLL for (int i = 0; i < Layout::kValues; ++i) values.at[i] = load(vector + i * strides.value);
+      DGM_UNROLL for (int n = 0; n < 2; ++n) store_shared(at(buffer + n, k), Layout::half_of(values, n));
+    }
+  }
+
+  DGM_DEVICE Values read_wide(int buffer, int k) const { return Layout::joined(load_shared(at(buffer, k)), load_shared(at(buffer + 1, k))); }
+
+  DGM_DEVICE void write_wide(float* tensor, const Strides& strides, int iteration, const Values& values) const {
+    float* vector = tensor + origin_in(strides) + offset_in(strides, iteration);
+    if constexpr (Layout::kValues == 1) {
+      store(vector, values.at[0]);
+    } else {
+      DGM_UNROLL for (int n = 0; n < 2; ++n) store(reinterpret_cast<Packed*>(vector) + n, Layout::half_of(values, n));
+    }
+  }
+
   // Results are fresh tensors, so they are dense and aligned.
   DGM_DEVICE void write(Element* tensor, const Strides& strides, int iteration, const Values& values) const {
     store(reinterpret_cast<Packed*>(tensor + origin_in(strides) + offset_in(strides, iteration)), Layout::repack(values));
@@ -174,6 +231,18 @@ class ThreadSlice {
     const uint32_t further = uint64_t(member) * uint32_t(p.run_reciprocal) >> int(p.run_shift);
     return further * strides.sample + (member - further * uint32_t(p.run)) * strides.member;
   }
+};
+
+// Stands in for a slice in a pass's `fetch`.
+template <class Layout>
+struct Prefetcher {
+  ThreadSlice<Layout> slice;
+  int count;
+
+  template <class T>
+  DGM_DEVICE void fetch(int, const T* tensor, const Strides& strides, int start) const { slice.fetch_to_cache(tensor, strides, start, count); }
+  DGM_DEVICE void fetch_wide(int, const float* tensor, const Strides& strides, int start) const { fetch(0, tensor, strides, start); }
+  DGM_DEVICE void fetch_folded(int, const Element*, const Maps&, int) const {}
 };
 
 }  // namespace dgm::norm

@@ -6,12 +6,14 @@
 
 namespace dgm::norm {
 
-// Of the gradient that reaches the norm's output, alone and times the normalised input.
+// Of the gradient that reaches the norm's output, alone and times the normalised input. Then of PReLU's gradient.
 struct Sums {
-  float a, ah;
+  float a, ah, dalpha;
 
-  DGM_DEVICE void merge(const Sums& other) { a += other.a, ah += other.ah; }
-  DGM_DEVICE Sums of_lane(int bits) const { return {from_other_lane(a, bits), from_other_lane(ah, bits)}; }
+  DGM_DEVICE void merge(const Sums& other) { a += other.a, ah += other.ah, dalpha = kGeneral ? dalpha + other.dalpha : 0; }
+  DGM_DEVICE Sums of_lane(int bits) const {
+    return {from_other_lane(a, bits), from_other_lane(ah, bits), kGeneral ? from_other_lane(dalpha, bits) : 0};
+  }
 };
 
 // Every thread brings kCount totals for its slot. Thread n gets the block's total for group n, if there is one.

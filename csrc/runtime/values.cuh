@@ -1,4 +1,4 @@
-// What the norms and the convolutions compute alike: activations, per-channel vectors of any dtype, and moments.
+// What the norms and the convolutions compute alike: per-channel vectors of any dtype, and moments.
 #pragma once
 
 #include "device.cuh"
@@ -9,28 +9,6 @@ namespace dgm {
 struct Real {
   int64_t bits;
   DGM_DEVICE operator float() const { return from_bits(uint32_t(bits)); }
-};
-
-struct Activation {
-  enum { kNone, kRelu, kLeakyRelu, kCount };  // in the order of dgm_ops/_activations.py
-  int64_t kind;
-  Real slope;
-
-  // Multiplies `values` by the slope at `at`. The comparisons point the way PyTorch's do, for NaN and for 0.
-  template <int N>
-  DGM_DEVICE void gate(Vector<float, N>& values, const Vector<float, N>& at) const {
-    if (int(kind) == kRelu) {
-      DGM_UNROLL for (int i = 0; i < N; ++i) values.at[i] = at.at[i] <= 0 ? 0.0f : values.at[i];
-    } else if (int(kind) == kLeakyRelu) {
-      DGM_UNROLL for (int i = 0; i < N; ++i) values.at[i] = at.at[i] > 0 ? values.at[i] : values.at[i] * slope;
-    }
-  }
-
-  template <int N>
-  DGM_DEVICE Vector<float, N> operator()(Vector<float, N> values) const {
-    gate(values, values);
-    return values;
-  }
 };
 
 struct Dtype {

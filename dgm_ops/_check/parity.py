@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import nn
+from .._activations import ACTIVATIONS, described
 from .._compat import tree_leaves, tree_map
 from .._dispatch.backends import backends
 from ..kernels.settings import conv_allows_tf32, rnn_allows_tf32
@@ -21,7 +22,6 @@ from .conditions import Tf32Operands, flattened, poisoned_allocations, stepwise_
 _FACTOR = 2
 _FLOOR_ULPS = {torch.float32: 4, torch.float16: 2, torch.bfloat16: 2}
 _TF32_ULP = 2.0**-10
-_ACTIVATIONS = (torch.nn.ReLU, torch.nn.LeakyReLU)
 _SIZES: dict[str, Callable[[Tensor], Tensor]] = {
     "max": lambda t: t.abs().max(),
     "rms": lambda t: t.square().mean().sqrt(),
@@ -69,7 +69,7 @@ def compare(
     trial, ours = trial or Trial(), twin(stock) if ours is None else ours
     dtype = trial.autocast or tree_leaves(inputs)[0].dtype
     recurrent = any(isinstance(module, torch.nn.RNNBase) for module in stock.modules())
-    convolves = any(isinstance(module, torch.nn.Conv2d | torch.nn.ConvTranspose2d) for module in stock.modules())
+    convolves = any(isinstance(module, torch.nn.modules.conv._ConvNd) for module in stock.modules())
     rounds = dtype == torch.float32 and ((recurrent and rnn_allows_tf32()) or (convolves and conv_allows_tf32()))
     floor = _FLOOR_ULPS[dtype] * torch.finfo(dtype).eps + rounds * _TF32_ULP
     dense = tree_map(Tensor.contiguous, inputs) if recurrent else inputs  # cuDNN takes no other state.
@@ -108,14 +108,15 @@ def _clear_of_kink(
 
     A value within rounding of a final activation's kink may take either branch, so it gets no gradient.
     """
-    if not isinstance(stock, torch.nn.Sequential) or not isinstance(stock[-1], _ACTIVATIONS):
+    name = described(stock[-1])[0] if isinstance(stock, torch.nn.Sequential) else None
+    if name is None or not ACTIVATIONS[name].kinks:
         return None
     with torch.no_grad():
         exact = copy.deepcopy(stock[:-1]).double()(*exact_inputs)
         with _autocast(exact, trial.autocast), Tf32Operands() if rounds else contextlib.nullcontext():
             rough = copy.deepcopy(stock[:-1])(*inputs)
     band = _FACTOR * (rough - exact).abs().max() + min(floor, _TF32_ULP) * exact.abs().max()
-    return (exact.abs() > band) | (exact == 0)
+    return torch.stack([((exact - kink).abs() > band) | (exact == kink) for kink in ACTIVATIONS[name].kinks]).all(0)
 
 
 def _run(module: Any, inputs: Any, trial: Trial, dtype: torch.dtype, clear: Tensor | None) -> dict[str, Tensor]:

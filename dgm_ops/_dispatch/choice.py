@@ -107,6 +107,11 @@ def out_of_reach(dtype: torch.dtype, x: Tensor) -> Reason | None:
     return None if _is_supported(x.device) else Reason(Why.OLD_GPU)
 
 
+def within_reach(x: Tensor) -> bool:
+    """Return, quickly, whether it is of a type, device and dtype that kernels may take."""
+    return type(x) is Tensor and (x.is_cuda or (x.is_cpu and device.cpu_stand_in is not None)) and x.dtype in FLOATS
+
+
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """Return what autocast would run a convolution or a recurrent layer in, on x's device."""
     kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else None

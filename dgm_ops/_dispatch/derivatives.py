@@ -28,8 +28,7 @@ class Gradient(NamedTuple):
     def unhooked(self) -> int:
         return self.of.unhooked
 
-    @property
-    def has_double_backward(self) -> bool:
+    def has_double_backward(self, needs: Sequence[bool]) -> bool:
         return False
 
     @property

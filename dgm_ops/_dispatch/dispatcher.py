@@ -155,7 +155,7 @@ def _backward(route: Differentiable, saved: tuple[Ref | None, ...], needs: tuple
         return plan.run
     if not any(needs) or all(grad is None for grad in tensors[len(saved) :]):
         return lambda *_: (None,) * len(needs)
-    if tracked(tensors) and not route.has_double_backward:
+    if tracked(tensors) and not route.has_double_backward(needs):
         return gradient.reference
     if _compat.count_dispatch_modes():
         run: Run = functools.partial(_run_traced, gradient._replace(saved=(None,) * len(saved)))

@@ -16,5 +16,11 @@ class Listener(Protocol):
     def credit(self, layers: Sequence[Any]) -> None:
         """Note that the latest op stood in for these modules."""
 
+    def inside(self, callee: Any, run: Callable[[], Any]) -> Any:
+        """Return `run()`, which stands in for a call of this block, method or function."""
+
+    def defer(self, layers: Sequence[Any]) -> None:
+        """Note that the user's code has just called these, which may run later."""
+
 
 listener: Listener | None = None

@@ -50,10 +50,11 @@ class Route(Protocol):
 
 class Differentiable(Route, Protocol):
     @property
-    def has_double_backward(self) -> bool: ...
-    @property
     def unhooked(self) -> int | None:
         """The saved tensor that hooks never see. It is small, and would not survive being packed to 16 bits."""
+
+    def has_double_backward(self, needs: Sequence[bool]) -> bool:
+        """Return whether `double_backward` can follow a backward that computes these gradients."""
 
     def backward(self, steps: Steps, needs: Sequence[bool], training: bool, saved: Tensors, grads: Tensors) -> Results:
         """Write the inputs' gradients. In `training`, also save the extra tensors that `double_backward` needs."""

@@ -84,7 +84,8 @@ def _norm_words(norm: Norm) -> list[Any]:
 def conv_key(conv: Conv, norm: Norm, dtype: torch.dtype, tf32: bool, x: Tensor, *tensors: Any) -> str:
     """Return a block's tuning key. `tensors` are the weight, bias, residual, gamma and beta."""
     return _sentence(
-        dtype, (x, *tensors), conv.upsampling, any(conv.reflection) and f"reflection/{_joined(conv.reflection)}",
+        dtype, (x, *tensors), conv.activation and "activation", conv.upsampling,
+        any(conv.reflection) and f"reflection/{_joined(conv.reflection)}",
         conv.transposed and "transposed", f"conv/{_joined(tensors[0].shape)}", f"stride/{_joined(conv.stride)}",
         f"padding/{_joined(conv.padding)}", conv.dilation != (1, 1) and f"dilation/{_joined(conv.dilation)}",
         any(conv.extra) and f"extra/{_joined(conv.extra)}", tensors[1] is not None and "bias",
@@ -95,7 +96,8 @@ def conv_key(conv: Conv, norm: Norm, dtype: torch.dtype, tf32: bool, x: Tensor, 
 
 def norm_key(norm: Norm, x: Tensor, residual: Tensor | None, gamma: Tensor | None) -> str:
     where = _input(x, norm.size if norm.kind == "layer" else 0)
-    extras = (gamma is not None and "affine", residual is not None and "residual", norm.wide and "widened")
+    added = f"modulated-by-{norm.modulation}" if norm.modulation else residual is not None and "residual"
+    extras = (gamma is not None and "affine", added, norm.wide and "widened")
     return _sentence(x.dtype, (x, residual, gamma), *_norm_words(norm), *extras, where)
 
 

@@ -5,32 +5,36 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from .._activations import NAME_OF_MODULE
+from .._activations import MODULES, described, saves_output, works_in_place
+from .._compat import functorch_is_active
 from .._dispatch import journal
-from .._ops.norm.op import NO_ACTIVATION
-from ..nn._children import described
+from .._dispatch.choice import FLOATS, PLAIN_TYPES, within_reach
+from .._dispatch.dispatcher import call
+from .._ops.norm.op import NormOp, settings
+from ..nn._children import IDENTITIES
 from ..nn._conv_pattern import UPSAMPLERS, match_epilogue
-from ..nn._matching import (
-    MAKERS,
-    run_convolution_with_residual,
-    run_fusable,
-    run_norm_with_residual,
-    run_up_to_a_convolution,
-)
-from ..nn._norm import TAKE_A_RESIDUAL
-from .functions import NORM_FUNCTIONS, ConvCall
+from ..nn._matching import MAKERS, run_convolution_with_residual, run_fusable, run_norm_with, run_up_to_a_convolution
+from ..nn._norm import NORMS, TAKE_OPERANDS, running_statistics
+from .functions import ConvCall
 
-_SAVE_NO_INPUT = (*UPSAMPLERS, nn.ReLU, nn.Identity)
+_SAVE_NO_INPUT = (*UPSAMPLERS, *IDENTITIES, nn.ReLU)
 
 
 class Head(NamedTuple):
-    """A call of a convolution or a norm of `torch.nn.functional`, which can only begin a chain."""
+    """A call of a convolution of `torch.nn.functional`, which can only begin a chain."""
 
     function: Callable[..., Tensor]
     args: tuple[Any, ...]
     keywords: dict[str, Any]
-    conv: ConvCall | None
+    conv: ConvCall
+
+
+class Product(NamedTuple):
+    multiply: Callable[[Any, Any], Any]  # of the norm's result and the factor
+    scale: Tensor
+    unit: float  # The factor is this plus the scale.
 
 
 class Sum(NamedTuple):
@@ -40,50 +44,83 @@ class Sum(NamedTuple):
 
 
 class Chain:
-    """A rewritten method's variables hold one of these in place of its result."""
+    """A rewritten method's variables hold one of these in place of its result.
 
-    __slots__ = ("activation", "head", "input_changes", "layers", "sum", "value", "waits")
+    It is layers, then a product, a sum and an activation. A *parked* chain is one norm whose result is about to be
+    multiplied, and it lets the code that makes the factor run first.
+    """
+
+    __slots__ = ("activation", "head", "input_changes", "layers", "parked", "product", "sum", "value", "waits")
 
     def __init__(self, x: Tensor, layers: list[Any], input_changes: bool, head: Head | None = None) -> None:
-        self.value, self.waits = x, True  # `value` is the input until the chain has run, and then the result.
+        self.value, self.waits, self.parked = x, True, False  # `value` is the input until the chain has run.
         self.layers, self.input_changes, self.head = layers, input_changes, head
+        self.product: Product | None = None
         self.sum: Sum | None = None
-        self.activation: Any = None  # after the sum
+        self.activation: Any = None
 
     def extend(self, layers: list[Any]) -> bool:
         """Append the layers if they can follow."""
-        if self.sum is None and (self.head is None or self.head.conv is not None):
+        if self.sum is None and self.product is None:
             self.layers.extend(layers)
-        elif (
-            len(layers) == 1
-            and type(layers[0]) in NAME_OF_MODULE
-            and self.activation is None
-            and (self.sum is None or self.sum.activates)
-        ):
-            self.activation = layers[0]
-        else:
-            return False
-        return True
+            self.parked = False
+            return True
+        working = [layer for layer in layers if type(layer) not in IDENTITIES]
+        if len(working) != 1 or type(working[0]) not in MODULES or self.activation is not None:
+            return not working
+        name, slope = described(working[0])
+        if self.layers:
+            fits = name is not None and (self.sum is None or self.sum.activates)
+        else:  # A sum by itself. Saving both terms would take more memory than PyTorch does.
+            fits = saves_output(name, slope, works_in_place(working[0]))
+        if fits:
+            self.activation, self.parked = working[0], False
+        return fits
 
     def takes_a_residual(self) -> bool:
-        if self.sum is not None or self.activation is not None:
-            return False
-        return (
-            type(self.layers[-1]) in TAKE_A_RESIDUAL
-            if self.layers
-            else self.head is not None and self.head.conv is None
-        )
+        ends_in_a_norm = len(self.layers) > 0 and type(self.layers[-1]) in TAKE_OPERANDS
+        return ends_in_a_norm and self.sum is None and self.activation is None
 
     def norm_may_follow(self, other: "Chain") -> bool:
         """Return whether its last norm gives the same result and statistics if it runs after the other chain."""
-        private_input = len(self.layers) > 1 and type(self.layers[-2]) in MAKERS
-        return private_input and other.head is None and not any(layer is self.layers[-1] for layer in other.layers)
+        private_input = len(self.layers) > 1 and isinstance(self.layers[-2], MAKERS)
+        norm = self.layers[-1]
+        if not isinstance(norm, nn.Module) or other.head is not None:
+            return False
+        return private_input and all(layer is not norm and isinstance(layer, nn.Module) for layer in other.layers)
+
+    def may_wait_for(self, other: "Chain") -> bool:
+        """Return whether this parked norm gives the same result and statistics if it runs after the other chain."""
+        working = [layer for layer in other.layers if type(layer) not in IDENTITIES]
+        writes_a_copy = other.head is not None or not working or isinstance(working[0], (*MAKERS, *NORMS))
+        if not writes_a_copy and other.works_in_place():
+            return False
+        if not running_statistics(self.layers[0]):
+            return True
+        return (
+            other.sum is None and not any(type(layer) in NORMS for layer in working) and not self.updates(other.value)
+        )
+
+    def updates(self, tensor: Tensor) -> bool:
+        """Return whether this parked norm may change the tensor."""
+        buffers = running_statistics(self.layers[0])
+        if not buffers or is_dynamo_compiling() or not all(map(_has_memory, (tensor, *buffers))):
+            return len(buffers) > 0
+        return any(one.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr() for one in buffers)
+
+    def expect_changes_of(self, values: Sequence[Any]) -> None:
+        """Note that these may be changed in place once the chain has run."""
+        for one in values:
+            value = one.value if type(one) is Chain and not one.waits else one
+            self.input_changes |= self.value is value
+            if self.sum is not None and self.sum.residual is value:
+                self.sum = self.sum._replace(activates=False)
 
     def _run_what_saves_no_input(self) -> None:
         """Run leading layers by themselves, if a fused op would save an input that is going to change."""
-        while self.input_changes and self.layers and type(self.layers[0]) in _SAVE_NO_INPUT:
+        while self.input_changes and self.layers and self.head is None and _saves_no_input(self.layers[0]):
             y = self.layers[0](self.value)
-            self.value, self.layers, self.input_changes = y, self.layers[1:], y is self.value
+            self.input_changes, self.value, self.layers = y is self.value, y, self.layers[1:]
         self.input_changes = False
 
     def run_up_to_the_norm(self, but_its_convolution: bool) -> None:
@@ -95,25 +132,25 @@ class Chain:
             self.value, self.layers, self.head = self._run(self.layers[:-1]), self.layers[-1:], None
 
     def works_in_place(self) -> bool:
-        return self.sum is not None or any(layer.inplace for layer in self.layers if type(layer) in NAME_OF_MODULE)
+        return self.sum is not None or any(works_in_place(layer) for layer in self.layers)
 
     def run(self) -> None:
         if self.input_changes:
             self._run_what_saves_no_input()
-        if self.head is None and self.sum is None:
-            self.value = run_fusable(self.layers, self.value, False)
-        elif self.head is not None and self.head.conv is None:
-            self.value = self._functional_norm(self.head)
-        elif self.sum is not None:
+        if self.product is not None:
+            self.value = self._modulated_norm(self.product, self.sum)
+        elif self.sum is None:
+            self.value = run_fusable(self.layers, self.value, False) if self.head is None else self._run(self.layers)
+        elif self.layers:
             self.run_up_to_the_norm(True)
             self.value = self._norm_and_sum(self.sum)
         else:
-            self.value = self._run(self.layers)
-        self.waits, self.head, self.sum = False, None, None
+            self.value = self._sum_alone(self.sum)
+        self.waits, self.head, self.product, self.sum = False, None, None, None
 
     def _run(self, layers: list[Any]) -> Tensor:
         x, head = self.value, self.head
-        if head is not None and head.conv is not None:
+        if head is not None:
             calls = [head.function, *layers]
             pattern = match_epilogue(head.conv.params, head.conv.channels, calls, 0)
             if pattern.end == 1 or x.dim() != 4:
@@ -126,13 +163,13 @@ class Chain:
     def _activated(self, y: Any) -> Any:
         return y if self.activation is None else self.activation(y)
 
-    def _fused_activation(self) -> tuple[str | None, float]:
-        return NO_ACTIVATION if self.activation is None else described(self.activation)
+    def _with_activation(self, layers: list[Any]) -> list[Any]:
+        return layers if self.activation is None else [*layers, self.activation]
 
     def _norm_and_sum(self, total: Sum) -> Tensor:
         norm = self.layers[-1]
         if len(self.layers) > 1:
-            whole = self.layers if self.activation is None else [*self.layers, self.activation]
+            whole = self._with_activation(self.layers)
             y = run_convolution_with_residual(whole, self.value, total.residual) if _is_dense(total.residual) else None
             if y is not None:
                 _credit((*self.layers, total.add, self.activation))
@@ -140,25 +177,41 @@ class Chain:
             self.run_up_to_the_norm(False)
         if not _alike(self.value, total.residual):
             return self._activated(total.add(run_fusable([norm], self.value, False), total.residual))
-        layers = [norm] if self.activation is None else [norm, self.activation]
-        y = run_norm_with_residual(layers, self.value, total.residual)
+        y = run_norm_with(self._with_activation([norm]), self.value, total.residual)
         _credit((norm, total.add, self.activation))
         return y
 
-    def _functional_norm(self, head: Head) -> Tensor:
-        norm, total = NORM_FUNCTIONS[head.function], self.sum
-        if total is not None and not _alike(self.value, total.residual):
-            y = norm(self.value, *head.args, **head.keywords)
-            _credit((norm,))
-            return self._activated(total.add(y, total.residual))
-        (name, slope), (add, residual, _) = self._fused_activation(), total or (None, None, None)
-        y = norm(self.value, *head.args, **head.keywords, activation=name, negative_slope=slope, residual=residual)
-        _credit((norm, add, self.activation))
+    def _modulated_norm(self, product: Product, total: Sum | None) -> Tensor:
+        x, norm, (multiply, scale, unit) = self.value, self.layers[0], product
+        shift = None if total is None else total.residual
+        if _modulates(x, scale) and (shift is None or (_modulates(x, shift) and shift.dtype == scale.dtype)):
+            y = run_norm_with(self._with_activation([norm]), x, shift, scale, unit)
+            _credit((norm, multiply, total and total.add, self.activation))
+            return y
+        y = multiply(run_fusable([norm], x, False), unit + scale if unit else scale)
+        return self._activated(y if total is None else total.add(y, shift))
+
+    def _sum_alone(self, total: Sum) -> Tensor:
+        x, activation = self.value, self.activation
+        if activation is None or not (within_reach(x) and x.dim() > 2 and _alike(x, total.residual)):
+            return self._activated(total.add(x, total.residual))
+        op = NormOp(settings("none", 0, False, 0.0, 0.0, described(activation)), (), works_in_place(activation))
+        y = call(op, x, total.residual, *[None] * 8)[0]
+        _credit((total.add, activation))
         return y
+
+
+def _saves_no_input(layer: Any) -> bool:
+    """An activation that works in place saves its output, or a copy."""
+    return type(layer) in _SAVE_NO_INPUT or works_in_place(layer)
 
 
 def _is_dense(x: Any) -> bool:
     return type(x) is Tensor and not x.is_nested and x.layout == torch.strided
+
+
+def _has_memory(x: Tensor) -> bool:
+    return type(x) in PLAIN_TYPES and x.layout == torch.strided and not functorch_is_active()
 
 
 def _alike(x: Any, residual: Any) -> bool:
@@ -169,6 +222,17 @@ def _alike(x: Any, residual: Any) -> bool:
     if not _is_dense(x) or not _is_dense(residual):
         return False
     return x.shape == residual.shape and x.dtype == residual.dtype and x.stride() == residual.stride()
+
+
+def _modulates(x: Any, other: Tensor) -> bool:
+    """Return whether a product or a sum with `other` has x's shape and layout, whichever way it was written."""
+    if not within_reach(x) or not _is_dense(other) or other.dtype not in FLOATS or other.device != x.device:
+        return False
+    if other.shape == x.shape:
+        return other.stride() == x.stride() or x.shape[2:].numel() == 1
+    sizes = list(zip(other.shape[::-1], x.shape[::-1], strict=False))
+    broadcasts = 0 < other.dim() <= x.dim() and all(a == 1 or a == b for a, b in sizes)
+    return broadcasts and sum(a != 1 for a, _ in sizes) <= 2 and (other.stride(-1) == 1 or other.shape[-1] == 1)
 
 
 def _credit(layers: Sequence[Any]) -> None:

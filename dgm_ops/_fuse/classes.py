@@ -14,6 +14,8 @@ from torch import fx, nn
 from torch.nn.utils import parametrize
 
 from .. import nn as ours
+from .._activations import ACTIVATIONS
+from ..nn._children import CONVS, kind_of
 from ..nn._interception import has_its_own_forward
 from .blocks import current_form, is_the_users, methods_of, names_in, rewritten
 from .functions import CONVOLUTIONS, NORM_FUNCTIONS
@@ -25,6 +27,7 @@ LAYERS = (nn.modules.conv._ConvNd, *NORM_LAYERS, nn.RNNBase)
 CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 NOTHING_TO_FUSE = "it has no layers to fuse"
 _FUNCTION_NAMES = {function.__name__ for function in (*CONVOLUTIONS, *NORM_FUNCTIONS)}
+_ACTIVATION_NAMES = {function.__name__ for activation in ACTIVATIONS.values() for function in activation.functions}
 _COPYING = ("__reduce__", "__reduce_ex__", "__new__", "__init_subclass__", "__getattribute__")
 _subclasses: dict[Any, type] = {}
 
@@ -109,9 +112,11 @@ def _holds_layers(module: nn.Module) -> bool:
     )
 
 
-def _names_a_function(kind: type) -> bool:
+def _names_a_function(kind: type, is_a_leaf: bool) -> bool:
+    """A module that only wraps an activation can merge with the layer before it."""
     methods = [one for base in kind.__mro__ for one in vars(base).values() if is_the_users(one)]
-    return any(names_in(method.__code__) & _FUNCTION_NAMES for method in methods)
+    names = _FUNCTION_NAMES | _ACTIVATION_NAMES if is_a_leaf else _FUNCTION_NAMES
+    return any(names_in(method.__code__) & names for method in methods)
 
 
 def why_not_fused(module: nn.Module, tested: Mapping[str, str]) -> str | None:
@@ -127,17 +132,27 @@ def why_not_fused(module: nn.Module, tested: Mapping[str, str]) -> str | None:
         return None if has_its_own_forward(kind) else "its class's forward has been replaced"
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "it is lazy. Call the model once before fuse"
-    if issubclass(kind, LAYERS):
+    if kind_of(module) in CONVS:
+        return "its forward is PyTorch's own"
+    if issubclass(kind, LAYERS) and (issubclass(kind, nn.RNNBase) or not _names_a_function(kind, False)):
         return "it is a subclass, which may have a forward of its own"
     if _runs_its_children_in_order(kind):
         return _subclass_obstacle(kind)
     if not is_the_users(inspect.unwrap(kind.forward)):
         return "its forward is PyTorch's own"
-    if not _holds_layers(module) and not _names_a_function(kind):
+    if not _holds_layers(module) and not _names_a_function(kind, not module._modules):
         return NOTHING_TO_FUSE
     return _subclass_obstacle(kind) or (
         f"its forward {found}" if isinstance(found := rewritten(kind.forward), str) else None
     )
+
+
+def children_called_by(module: nn.Module) -> Collection[str]:
+    """Return the names of the children that a fused module's own code may call. Other code calls the rest."""
+    kind = stock_class(plain_class(module))
+    names = set[str]().union(*(names_in(vars(base)[name].__code__) for base, name in methods_of(kind, module._modules)))
+    every = isinstance(module, nn.Sequential) or names & {"getattr", "children", "named_children", "_modules"}
+    return module._modules if every else names
 
 
 def _mixin(owner: type, names: list[str], metaclass: type) -> type:

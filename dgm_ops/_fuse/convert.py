@@ -9,6 +9,7 @@ from torch import nn
 from .. import nn as ours
 from ..nn._children import CONVERTED, SKIPPED
 from . import classes
+from .blocks import is_the_users
 from .type_tests import tested_in
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -52,19 +53,22 @@ def _restore(module: nn.Module) -> None:
 
 
 def _run_by_parents(model: nn.Module, fused: set[int]) -> set[int]:
-    """Return the ids of the norms that only fused modules hold. They keep their class, which other tools look up."""
+    """Return the ids of the norms that only fused modules call. They keep their class, which other tools look up."""
     inside, outside = set[int](), {id(model)}
 
-    def visit(parent: nn.Module, runs_them: bool) -> None:
-        for child in parent.children():
-            if isinstance(child, classes.CONTAINERS):
-                visit(child, runs_them)
-            elif isinstance(child, classes.NORM_LAYERS):
-                (inside if runs_them else outside).add(id(child))
+    def visit(child: nn.Module | None, is_run: bool) -> None:
+        if isinstance(child, classes.CONTAINERS):
+            for inner in child.children():
+                visit(inner, is_run)
+        elif isinstance(child, classes.NORM_LAYERS) and not is_the_users(type(child).forward):
+            (inside if is_run else outside).add(id(child))
 
     for module in model.modules():
         if module is model or not isinstance(module, classes.CONTAINERS):
-            visit(module, id(module) in fused or isinstance(module, ours.Sequential))
+            runs_them = id(module) in fused or isinstance(module, ours.Sequential)
+            names = classes.children_called_by(module) if runs_them else ()
+            for name, child in module._modules.items():
+                visit(child, name in names)
     return inside - outside
 
 

@@ -1,5 +1,7 @@
 """The functions of PyTorch that can be fused, each as the layer that does the same."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,9 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import functional
+from .._activations import ACTIVATIONS
 from .._ops.conv.op import ConvParams, conv_params
+from .._ops.norm import arguments
 from ..nn._matching import is_immutable
+from ..nn._norm import NormFunction
 
 _CAPACITY = 1024
 
@@ -23,15 +27,36 @@ def _reflection(pad: Any, mode: str = "constant") -> nn.Module | None:
     return nn.ReflectionPad2d(tuple(pad)) if mode == "reflect" and len(pad) == 4 else None
 
 
-# Each takes the function's arguments after the input, and may return None.
-AS_LAYER: dict[Any, Callable[..., nn.Module | None]] = {
-    F.relu: nn.ReLU,
-    F.leaky_relu: nn.LeakyReLU,
-    torch.relu: lambda: nn.ReLU(),
-    torch.relu_: lambda: nn.ReLU(inplace=True),
-    F.leaky_relu_: lambda negative_slope=0.01: nn.LeakyReLU(negative_slope, inplace=True),
-    F.interpolate: _upsample,
-    F.pad: _reflection,
+def _dropout(p: Any = 0.5, training: Any = True, inplace: Any = False) -> nn.Module | None:
+    return nn.Identity() if type(training) is bool and 0 <= p <= 1 and (p == 0 or not training) else None
+
+
+class _Adapter(NamedTuple):
+    make: Callable[..., nn.Module | None]  # from the function's arguments after the input
+    names: frozenset[str]  # of those
+
+
+def _adapter(make: Any, *without: str, **fixed: Any) -> _Adapter:
+    names = frozenset(inspect.signature(make).parameters) - {*without, *fixed}
+    return _Adapter(functools.partial(make, **fixed) if fixed else make, names)
+
+
+def _activation_adapter(module: type, function: Any) -> _Adapter:
+    if function.__name__.endswith("_"):
+        return _adapter(module, inplace=True)
+    return _adapter(module) if function is getattr(F, function.__name__) else _adapter(module, "inplace")
+
+
+AS_LAYER: dict[Any, _Adapter] = {
+    **{
+        function: _activation_adapter(activation.module, function)
+        for activation in ACTIVATIONS.values()
+        for function in activation.functions
+        if function is not F.prelu
+    },
+    **dict.fromkeys((F.dropout, F.dropout1d, F.dropout2d, F.dropout3d), _adapter(_dropout)),
+    F.interpolate: _adapter(_upsample),
+    F.pad: _adapter(_reflection),
 }
 _layers: dict[Any, nn.Module | None] = {}  # Making a module takes as long as a whole fused call.
 
@@ -50,12 +75,17 @@ def as_layer(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> 
             pass
     settings = (*map(_frozen, args), *map(_frozen, keywords.values()))
     key = (function, *keywords, *settings)
-    if not is_immutable(settings) or not _NAMES[function].issuperset(keywords) or len(args) > len(_NAMES[function]):
+    make, names = AS_LAYER[function]
+    if (
+        not is_immutable(settings)
+        or not names.issuperset(keywords)
+        or len(args) > len(names) * (function is not F.gelu)
+    ):
         return None
     if not compiling and key in _layers:  # An argument was a list.
         return _layers[key]
     try:
-        layer = AS_LAYER[function](*settings[: len(args)], **dict(zip(keywords, settings[len(args) :], strict=True)))
+        layer = make(*settings[: len(args)], **dict(zip(keywords, settings[len(args) :], strict=True)))
     except TypeError:  # The function will raise its own.
         return None
     if not compiling:
@@ -65,15 +95,24 @@ def as_layer(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> 
     return layer
 
 
-_NAMES = {
-    F.relu: {"inplace"},
-    F.leaky_relu: {"negative_slope", "inplace"},
-    torch.relu: set(),
-    torch.relu_: set(),
-    F.leaky_relu_: {"negative_slope"},
-    F.interpolate: {"size", "scale_factor", "mode", "align_corners"},
-    F.pad: {"pad", "mode"},
+NORM_FUNCTIONS: dict[Any, Callable[..., arguments.Described]] = {
+    getattr(F, name): getattr(arguments, name) for name in ("batch_norm", "instance_norm", "group_norm", "layer_norm")
 }
+_PRELU = vars(nn.PReLU())
+
+
+def as_layer_with_tensors(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Return the layer for one call of `F.prelu` or of a norm, or None."""
+    if function is F.prelu:
+        if len(args) != 1 or keywords or not isinstance(args[0], Tensor) or torch.compiler.is_dynamo_compiling():
+            return None
+        layer = object.__new__(nn.PReLU)
+        layer.__dict__.update(_PRELU, weight=args[0])
+        return layer
+    try:
+        return NormFunction(function, *NORM_FUNCTIONS[function](*args, **keywords))
+    except TypeError:  # The function will raise its own.
+        return None
 
 
 class ConvCall(NamedTuple):
@@ -99,7 +138,6 @@ def _transposed_conv(
 
 
 CONVOLUTIONS: dict[Any, Callable[..., ConvCall]] = {F.conv2d: _conv, F.conv_transpose2d: _transposed_conv}
-NORM_FUNCTIONS = {getattr(F, name): getattr(functional, name) for name in functional.__all__ if name.endswith("_norm")}
 
 
 def as_convolution(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> ConvCall | None:

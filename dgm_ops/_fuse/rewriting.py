@@ -1,11 +1,13 @@
 """Rewrite a method so that its calls of layers wait for the next, and merge with it. All else stays the user's code.
 
-Calls, sums and a few kinds of plain reads go through a `Queue`, which holds the layers that wait. It checks each of
-those at run time, and runs what waits if it is not sure. Any other code is preceded by `flush`. So nothing can observe
-that a layer ran late, and no construct of Python needs to be understood.
+Calls, sums, products and a few kinds of plain reads go through a `Queue`, which holds the layers that wait. It checks
+each of those at run time, and runs what waits if it is not sure. Any other code is preceded by `flush`. So nothing can
+observe that a layer ran late, and no construct of Python needs to be understood.
 
     y = self.conv(x)                y = queue.call(False, queue.callee(self, "conv"), x)
     log(y.mean())                   queue.flush(); log(queue.value(y).mean())
+
+A rewritten caller passes its own queue as OUTER. The method's last layers may then wait beyond its return.
 """
 
 import ast
@@ -14,9 +16,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .source import Source
-from .variables import SCOPES, Variables, assigned, may_catch
+from .variables import SCOPES, TENSOR_METHODS, Variables, assigned, factors, may_catch
 
-QUEUE, NEW_QUEUE = "_dgm_queue", "_dgm_new_queue"
+QUEUE, NEW_QUEUE, OUTER = "_dgm_queue", "_dgm_new_queue", "_dgm_outer"
 _SEE_LOCALS = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "currentframe", "_getframe"}
 _METHODS = ("relu", "relu_")
 _INERT = (ast.Pass, ast.Global, ast.Nonlocal)
@@ -98,8 +100,10 @@ class _InNestedScope(ast.NodeTransformer):
 
 
 class _Rewriter:
-    def __init__(self, function: ast.FunctionDef) -> None:
-        self._variables = Variables(function)
+    def __init__(self, variables: Variables) -> None:
+        self._variables = variables
+        self._multiplies = variables.multiplies  # Only then is a norm parked, for reads of tensors to pass.
+        self._enclosed = False  # by a statement that does something when it is left
         self._waits = True  # whether a layer may wait beyond the end of its statement
 
     # Expressions. `lazy` may give a result that still waits, and `real` never does. `native` expects nothing to wait.
@@ -143,7 +147,42 @@ class _Rewriter:
             return None
         return None if any(name.startswith("__") for name in names) else (names, node)
 
+    def _product(self, node: Any) -> ast.expr | None:
+        if not self._multiplies or not any(map(self._may_wait, factors(node))):
+            return None
+        if isinstance(node, ast.Call):
+            shift, y, scale = node.args
+            changes = ast.Constant(any(map(self._variables.may_change_after, (shift, scale))))
+            arguments = self._callee(node.func), self.real(shift), _ask("park", self.lazy(y)), self.real(scale)
+            return _ask("call_addcmul", changes, *arguments, at=node)
+        a, b = node.left, node.right
+        if isinstance(b, ast.BinOp) and isinstance(b.op, ast.Add) and _is_one(b.left) != _is_one(b.right):
+            changes = self._changes(a, b.right if _is_one(b.left) else b.left)
+            terms = _ask("park", self.lazy(a)), self.real(b.left), self.real(b.right)
+            return _ask("multiply_by_sum", *changes, *terms, at=node)
+        return _ask("multiply", *self._changes(a, b), _ask("park", self.lazy(a)), _ask("park", self.lazy(b)), at=node)
+
+    def _reads_a_tensor(self, node: Any) -> bool:
+        """Return whether it calls a method that a tensor has, on what is unlikely to be a module with such a child."""
+        if (
+            not self._multiplies
+            or not isinstance(node, ast.Call)
+            or getattr(node.func, "attr", "") not in TENSOR_METHODS
+        ):
+            return False
+        owner = node.func.value  # type: ignore[attr-defined]
+        spreads = any(isinstance(one, ast.Starred) for one in node.args) or any(
+            one.arg is None for one in node.keywords
+        )
+        return (
+            not spreads and not isinstance(owner, ast.Attribute) and getattr(owner, "id", "") not in ("self", "torch")
+        )
+
     def _general_link(self, node: Any) -> ast.expr | None:
+        if self._reads_a_tensor(node):
+            return None
+        if product := self._product(node):
+            return product
         if _is_an_activation_method(node):
             x = node.func.value
             return _ask("method", *self._changes(x), self.lazy(x), ast.Constant(node.func.attr), at=node)
@@ -171,6 +210,8 @@ class _Rewriter:
         return self.real(node)
 
     def _may_wait(self, node: ast.expr) -> bool:
+        if isinstance(node, ast.BinOp):
+            return self._multiplies and any(map(self._may_wait, factors(node)))
         return isinstance(node, ast.Call) or (isinstance(node, ast.Name) and node.id in self._variables.private)
 
     def real(self, node: Any) -> ast.expr:
@@ -204,6 +245,14 @@ class _Rewriter:
             isinstance(one, ast.Slice | ast.Starred) for one in ast.walk(node.slice)
         ):
             return _ask("item", self.real(node.value), self.real(node.slice), at=node)
+        if self._reads_a_tensor(node):
+            node.func.value = _ask("tensor", self.real(node.func.value), at=node)
+            node.args = [self._plain(one) for one in node.args]
+            node.keywords = [self._each_child(one, self._plain) for one in node.keywords]
+            return node
+        if self._multiplies and isinstance(node, ast.Subscript) and _is_literal(node.slice):
+            node.value = self._plain(node.value)
+            return node
         if isinstance(node, ast.Compare) and all(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
             return self._each_child(node, self.real)
         if isinstance(node, ast.Tuple | ast.List) and not any(isinstance(one, ast.Starred) for one in node.elts):
@@ -241,7 +290,8 @@ class _Rewriter:
         name = assigned(node)
         if name in self._variables.private:
             if not isinstance(node, ast.AugAssign):
-                node.value = self._result(self.lazy(node.value))
+                multiplied, value = self._variables.is_multiplied_next(name, node), self.lazy(node.value)
+                node.value = self._result(_ask("park", value, at=node) if multiplied else value)
                 return [node]
             target = ast.copy_location(ast.Name(name, ast.Store()), node.target)
             if isinstance(node.op, ast.Add):
@@ -253,7 +303,10 @@ class _Rewriter:
                 self.native(node),
             ]
         if isinstance(node, ast.Return):
-            node.value = _ask("finish", self.lazy(node.value or ast.Constant(None)), at=node)
+            outer = ast.Constant(None) if self._enclosed else ast.Name(OUTER, ast.Load())
+            node.value = _ask("leave", outer, self.lazy(node.value or ast.Constant(None)), at=node)
+        elif self._multiplies and self._waits and _unpacks(node):
+            node.value = _ask("unpacked", self.real(node.value), at=node)
         elif isinstance(node, ast.If | ast.While):
             node.test, node.body, node.orelse = self._plain(node.test), self.block(node.body), self.block(node.orelse)
         elif isinstance(node, ast.For):
@@ -263,8 +316,9 @@ class _Rewriter:
             return [_flush(node), ast.copy_location(ast.Expr(self._each_child(node.value, self.native)), node)]
         elif not isinstance(node, _INERT):
             # A handler or a `finally` may read what a statement left, and an error belongs to the `try` around it.
-            waits, self._waits = self._waits, self._waits and not may_catch(node)
-            node, self._waits = self.native(node), waits
+            before = self._waits, self._enclosed
+            self._waits, self._enclosed = self._waits and not may_catch(node), True
+            node, (self._waits, self._enclosed) = self.native(node), before
             return [_flush(node), node]
         return [node]
 
@@ -283,16 +337,39 @@ class _Rewriter:
         return _ask("iterate" if isinstance(target, ast.Name) else "iterate_flushing", self.real(over), at=over)
 
 
+def _is_one(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and type(node.value) in (int, float) and node.value == 1
+
+
+def _is_literal(index: ast.expr) -> bool:
+    kinds = ast.Tuple | ast.Slice | ast.Constant | ast.UnaryOp | ast.unaryop | ast.Load
+    return all(isinstance(one, kinds) for one in ast.walk(index))
+
+
+def _unpacks(node: ast.stmt) -> bool:
+    targets = node.targets if isinstance(node, ast.Assign) else []
+    return (
+        len(targets) == 1
+        and isinstance(targets[0], ast.Tuple)
+        and all(isinstance(one, ast.Name) for one in targets[0].elts)
+    )
+
+
 def _has_code(value: Any) -> bool:
     return isinstance(value, ast.AST) and not isinstance(
         value, ast.expr_context | ast.operator | ast.unaryop | ast.boolop | ast.cmpop
     )
 
 
-def rewrite(source: Source) -> Source:
+def rewrite(source: Source, is_method: bool) -> bool:
+    """Rewrite the tree in place. Return whether its first input may be a result that still waits."""
     node = source.node
-    first = 1 if ast.get_docstring(node) is not None else 0
-    start = ast.Assign([ast.Name(QUEUE, ast.Store())], ast.Call(ast.Name(NEW_QUEUE, ast.Load()), [], []))
-    body = _Rewriter(node).block(node.body[first:])
-    node.body = [*node.body[:first], ast.copy_location(start, node.body[0]), *body, _flush(node.body[-1])]
-    return source
+    first, variables = 1 if ast.get_docstring(node) is not None else 0, Variables(node, is_method)
+    start = ast.parse(f"{QUEUE} = {NEW_QUEUE}() if {OUTER} is None else {OUTER}").body[0]
+    for one in ast.walk(start):
+        ast.copy_location(one, node.body[0])
+    body = _Rewriter(variables).block(node.body[first:])
+    node.body = [*node.body[:first], start, *body, _flush(node.body[-1])]
+    node.args.kwonlyargs.append(ast.arg(OUTER))
+    node.args.kw_defaults.append(None)
+    return variables.takes_a_chain

@@ -10,6 +10,11 @@ SCOPES = (
     ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp,
 )  # fmt: skip
 Names = frozenset[str]
+# They only read a tensor, and may return a view of it.
+TENSOR_METHODS = {
+    "chunk", "contiguous", "dim", "expand", "expand_as", "float", "permute", "reshape", "size", "split", "squeeze",
+    "to", "transpose", "type_as", "unbind", "unsqueeze", "view", "view_as",
+}  # fmt: skip
 _NEVER_CATCH = {"no_grad", "enable_grad", "set_grad_enabled", "inference_mode", "autocast", "record_function"}
 
 
@@ -40,6 +45,15 @@ def assigned(statement: ast.AST) -> str | None:
     return None
 
 
+def factors(node: ast.AST) -> list[ast.expr]:
+    """Return what the node multiplies that could be a norm's result."""
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+        return [node.left, node.right]
+    is_addcmul = isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "addcmul" and not node.keywords
+    arguments: list[ast.expr] = node.args if is_addcmul else []  # type: ignore[attr-defined]
+    return arguments[1:2] if len(arguments) == 3 and not any(isinstance(one, ast.Starred) for one in arguments) else []
+
+
 def may_catch(statement: ast.AST) -> bool:
     """Return whether the method could go on after an error inside the statement, and read what was assigned before."""
     if not isinstance(statement, ast.With):
@@ -57,11 +71,18 @@ def _in_nested_scopes(function: ast.FunctionDef) -> Iterator[str]:
 
 
 class Variables:
-    def __init__(self, function: ast.FunctionDef) -> None:
+    def __init__(self, function: ast.FunctionDef, is_method: bool) -> None:
         nodes: list[Any] = [node for statement in function.body for node in ast.walk(statement)]
         self._captured = frozenset(_in_nested_scopes(function))
         # Those that it assigns, and that no other code can see.
         self.private = frozenset(filter(None, map(assigned, nodes))) - self._captured
+        self._reads = sorted(_reads(*function.body), key=lambda read: (read.lineno, read.col_offset))
+        self._factors = {factor for node in nodes for factor in factors(node)}
+        # The argument that may be given a result that still waits.
+        names = [one.arg for one in (*function.args.posonlyargs, *function.args.args)][is_method:][:1]
+        usable = [n for n in names if n in self.private or sum(read.id == n for read in self._reads) == 1]
+        self.takes_a_chain = bool(usable) and usable[0] not in self._captured
+        self.private |= frozenset(usable) - self._captured
         self._live_after: dict[ast.Name, Names] = {}  # each read: the variables whose present value is read later
         self._live(function.body, frozenset(), frozenset())
 
@@ -93,12 +114,27 @@ class Variables:
         """Return whether nothing reads this value of the variable again."""
         return read.id in self.private and read in self._live_after and read.id not in self._live_after[read]
 
+    @property
+    def multiplies(self) -> bool:
+        return any(
+            isinstance(one, ast.Call) or (isinstance(one, ast.Name) and self.is_last(one)) for one in self._factors
+        )
+
+    def is_multiplied_next(self, name: str, statement: Any) -> bool:
+        """Return whether the variable's next read after the statement is its last, and is in a product."""
+        end = statement.end_lineno, statement.end_col_offset
+        read = next((one for one in self._reads if one.id == name and (one.lineno, one.col_offset) >= end), None)
+        return read is not None and read in self._factors and self.is_last(read)
+
     def may_change_after(self, read: ast.expr) -> bool:
         """Return whether the function might go on to change this value in place, under this name or another."""
         if isinstance(read, ast.IfExp):
             return self.may_change_after(read.body) or self.may_change_after(read.orelse)
-        if isinstance(read, ast.Call):  # It may return its input, as Identity does.
-            return bool(read.args) and self.may_change_after(read.args[0])
+        if isinstance(read, ast.Call):  # It may return its input, as Identity does, or a view of its owner.
+            owner = getattr(read.func, "value", None) if getattr(read.func, "attr", "") in TENSOR_METHODS else None
+            return self.may_change_after(owner) if owner else bool(read.args) and self.may_change_after(read.args[0])
+        if isinstance(read, ast.Subscript) and isinstance(read.value, ast.Name) and self.may_change_after(read.value):
+            return True
         if not isinstance(read, ast.Name):
             return isinstance(read, ast.Attribute | ast.Subscript) and _path(read) in self._changed_paths
         names = ({read.id} | self._aliases[read.id]) & self._live_after.get(read, {read.id})

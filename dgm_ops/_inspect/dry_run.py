@@ -98,24 +98,33 @@ class DryRun:
     def credit(self, layers: Sequence[Any]) -> None:
         pass
 
+    def inside(self, callee: Any, run: Callable[[], Any]) -> Any:
+        return self._watch(callee, run, (), {}) if isinstance(callee, nn.Module) else run()
+
+    def defer(self, layers: Sequence[Any]) -> None:
+        pass
+
     def entered(self, module: nn.Module, inputs: Sequence[Any], keywords: dict[str, Any]) -> Callable[[], None] | None:
         """Note that a module is being called. Return a function to call when it has returned, or None."""
         return None
+
+    def _watch(self, module: nn.Module, run: Callable[[], Any], inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        self.calls.append(module)
+        try:
+            after = self.entered(module, inputs, keywords)
+            result = run()
+            if after:
+                after()
+            return result
+        finally:
+            self.calls.pop()
 
     def _watched(self, module: nn.Module) -> Callable[..., Any]:
         if isinstance(module, nn.parallel.DistributedDataParallel):  # It would wait for the other ranks.
             return module.module
 
         def call(*inputs: Any, **keywords: Any) -> Any:
-            self.calls.append(module)
-            try:
-                after = self.entered(module, inputs, keywords)
-                result = type(module)._call_impl(module, *inputs, **keywords)
-                if after:
-                    after()
-                return result
-            finally:
-                self.calls.pop()
+            return self._watch(module, lambda: type(module)._call_impl(module, *inputs, **keywords), inputs, keywords)
 
         return call
 

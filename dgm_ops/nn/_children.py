@@ -1,19 +1,42 @@
-"""Looking along a Sequential's children for what can be fused.
+"""Looking along a list of layers for what can be fused.
 
-Types match exactly: a subclass may have a forward of its own.
+Types match exactly, because a subclass may have a forward of its own. A convolution's subclass with none counts too.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
-from .._activations import ACTIVATIONS, NAME_OF_MODULE
-from .._ops.norm.op import NO_ACTIVATION, Fused
+from .._activations import MODULES, NO_ACTIVATION, PRELU, Fused, described
 from ._interception import FORWARDS, has_its_own_forward
 
 # Attributes that `fuse` leaves on a module. Pickles hold them, so their names are fixed.
 SKIPPED, CONVERTED = "_dgm_ops_skipped", "_dgm_ops_converted"
+CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+IDENTITIES = (nn.Identity, *DROPOUTS)  # A dropout is fused only while it does nothing.
+# They compute the weight before each call, and look at nothing else.
+_WEIGHT_HOOKS = (SpectralNorm.__call__, WeightNorm.__call__, BasePruningMethod.__call__)
+_CALLED = ("__call__", "_call_impl", "__getattr__", "__getattribute__", "forward", "_conv_forward")
+
+
+def kind_of(layer: Any) -> Any:
+    """Return its type, or torch's convolution that it derives from and calls no differently, as a parametrized one."""
+    kind = type(layer)
+    if kind in FORWARDS or not isinstance(layer, CONVS):
+        return kind
+    stock = next(one for one in CONVS if issubclass(kind, one))
+    same = all(getattr(kind, name) is getattr(stock, name) for name in _CALLED)
+    return stock if same and has_its_own_forward(stock) and not hasattr(kind, "stride") else kind
+
+
+def _only_computes_weights(module: Any) -> bool:
+    hooks = module._forward_pre_hooks.values()
+    return isinstance(module, CONVS) and all(type(hook).__call__ in _WEIGHT_HOOKS for hook in hooks)
 
 
 def unwatched(module: Any) -> bool:
@@ -21,7 +44,7 @@ def unwatched(module: Any) -> bool:
     attributes, kind = module.__dict__, type(module)  # A Module's attributes take three times as long to read.
     return not (
         attributes["_forward_hooks"]
-        or attributes["_forward_pre_hooks"]
+        or (attributes["_forward_pre_hooks"] and not _only_computes_weights(module))
         or attributes["_backward_hooks"]
         or attributes["_backward_pre_hooks"]
         or "forward" in attributes
@@ -31,24 +54,33 @@ def unwatched(module: Any) -> bool:
     )
 
 
-def next_of(types: Any, children: Sequence[nn.Module], index: int) -> int:
-    """Return the index of the next child that is not an Identity, if it can be fused as one of `types`, else 0."""
-    for following in range(index + 1, len(children)):
-        kind = type(children[following])
-        if (kind is not nn.Identity and kind not in types) or not unwatched(children[following]):
-            break
-        if kind is not nn.Identity:
-            return following
+def weight_and_bias(module: Any) -> tuple[Any, Any]:
+    """Return them quickly: Module.__getattr__ takes a microsecond. Pruning and DataParallel leave plain attributes."""
+    held = module._parameters
+    return (held["weight"], held["bias"]) if "weight" in held and "bias" in held else (module.weight, module.bias)
+
+
+def conv_weights(conv: Any) -> tuple[Any, Any]:
+    """Return the weight and the bias for one call. Call it once: spectral norm takes a step each time."""
+    for hook in conv._forward_pre_hooks.values():
+        hook(conv, ())
+    return weight_and_bias(conv)
+
+
+def computes_weights(conv: Any) -> bool:
+    return bool(conv._forward_pre_hooks) or type(conv) not in CONVS
+
+
+def next_of(types: Any, layers: Sequence[Any], index: int) -> int:
+    """Return the index of the next layer that does anything, if it is one of `types`, else 0."""
+    for following in range(index + 1, len(layers)):
+        if type(layers[following]) not in IDENTITIES:
+            return following if kind_of(layers[following]) in types else 0
     return 0
 
 
-def described(activation: Any) -> Fused:
-    name = NAME_OF_MODULE[type(activation)]
-    setting = ACTIVATIONS[name].setting
-    return name, 0.0 if setting is None else getattr(activation, setting)
-
-
-def activation_after(children: Sequence[nn.Module], index: int) -> tuple[Fused, int]:
-    """Return the activation that can be fused after the child at `index`, and the index of the next child to run."""
-    following = next_of(NAME_OF_MODULE, children, index)
-    return (described(children[following]), following + 1) if following else (NO_ACTIVATION, index + 1)
+def activation_after(layers: Sequence[Any], index: int, prelu: bool = True) -> tuple[Fused, int]:
+    """Return the activation that can be fused after the layer at `index`, and the index of the next layer to run."""
+    following = next_of(MODULES, layers, index)
+    fused = described(layers[following]) if following else NO_ACTIVATION
+    return (fused, following + 1) if fused[0] and (prelu or fused[0] != PRELU) else (NO_ACTIVATION, index + 1)

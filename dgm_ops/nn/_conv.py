@@ -11,7 +11,7 @@ from ._sequential import Sequential
 
 
 class ConvBnAct2d(Sequential):
-    """Conv2d, BatchNorm2d and an activation (None, `"relu"` or `"leaky_relu"`), run as one op.
+    """Conv2d, BatchNorm2d and an activation (None, or a name that `dgm_ops.functional` takes), run as one op.
 
     They are its children 0, 1 and 2, so it loads the checkpoint of a `torch.nn.Sequential` of the three. `weight` and
     `bias` are the convolution's, for initialisers that look for "Conv" in the class name.
@@ -45,7 +45,7 @@ class ConvBnAct2d(Sequential):
                 in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, mode, device, dtype
             ),
             nn.BatchNorm2d(out_channels, eps, momentum, device=device, dtype=dtype),
-            module_for(activation, negative_slope),
+            module_for(activation, negative_slope).to(device, dtype),
         )
 
     @property

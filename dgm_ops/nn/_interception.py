@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
+from .._activations import ACTIVATIONS
 from .._compat import count_function_modes, function_mode_is_active, has_global_hook, jit_is_tracing
 from .._dispatch.choice import exported_or_traced
 
@@ -20,8 +21,9 @@ def _if_stock(function: Any) -> Any:
 
 _NAMES = (
     "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "linear", "pad",
-    "interpolate", "batch_norm", "instance_norm", "group_norm", "layer_norm", "relu", "leaky_relu",
-    "avg_pool2d", "max_pool2d",
+    "interpolate", "batch_norm", "instance_norm", "group_norm", "layer_norm", "avg_pool2d", "max_pool2d",
+    "dropout", "dropout1d", "dropout2d", "dropout3d", "hardtanh",
+    *(name for name in ACTIVATIONS if hasattr(F, name)),
 )  # fmt: skip
 _functions = itemgetter(*_NAMES)
 _FUNCTIONS = tuple(map(_if_stock, _functions(vars(F))))

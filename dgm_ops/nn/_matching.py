@@ -7,21 +7,31 @@ finds by that the patterns that were matched before. They hold no module, so cop
 import numbers
 from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._activations import ACTIVATIONS, NAME_OF_MODULE
+from .._activations import ACTIVATIONS, MODULES, NO_ACTIVATION, PRELU, described, works_in_place
 from .._dispatch import journal
-from .._ops.norm.op import NO_ACTIVATION
-from ._children import activation_after, described, next_of, unwatched
-from ._conv_pattern import IMAGE_NORMS, OPENERS, UPSAMPLERS, ConvPattern, match_convolution, with_maps
-from ._interception import intercepted
-from ._norm import NORMS, NormCall
+from .._ops.norm.op import Operands
+from ._children import CONVS, DROPOUTS, IDENTITIES, computes_weights, kind_of, next_of, unwatched
+from ._conv_pattern import (
+    IMAGE_NORMS,
+    OPENERS,
+    OTHER_CONVS,
+    UPSAMPLERS,
+    ConvPattern,
+    OtherConvPattern,
+    match_convolution,
+    match_other_convolution,
+    with_maps,
+)
+from ._norm import NORMS
+from ._norm_pattern import NormPattern, match_norm
 
 # Layers whose result is always a new tensor. A parametrized layer, or a subclass that keeps the forward, is one too.
-MAKERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+MAKERS = (nn.Linear, *CONVS)
 _POOLS = (nn.AvgPool2d, nn.MaxPool2d)  # They fuse with nothing, but a ResNet's shortcut may hold them.
 _CAPACITY = 1024
 _conv_settings = itemgetter(
@@ -36,59 +46,70 @@ def _settings_of_conv(attributes: dict[str, Any]) -> Hashable:
     return _conv_settings(attributes), attributes["padding_mode"], *attributes["_reversed_padding_repeated_twice"]
 
 
+def _settings_of_activation(kind: type) -> Callable[[Any], Hashable]:
+    entries = [one for one in ACTIVATIONS.values() if one.module is kind]
+    names = {name for one in entries for name in (one.setting, *one.fixed) if name}
+    names |= {"inplace"} & set(getattr(kind, "__constants__", ()))
+    return itemgetter(*sorted(names)) if names else lambda _: None
+
+
 # For each layer that can be fused, all that matching reads of it, from its `__dict__`.
 SETTINGS: dict[type, Callable[[Any], Hashable]] = {
-    **dict.fromkeys((*MAKERS, *_POOLS, nn.Identity), lambda _: None),
-    nn.Conv2d: _settings_of_conv,
-    nn.ConvTranspose2d: _settings_of_conv,
+    **dict.fromkeys((nn.Linear, *_POOLS, *IDENTITIES), lambda _: None),
+    **dict.fromkeys(CONVS, _settings_of_conv),
     nn.ReflectionPad2d: itemgetter("padding"),
     **dict.fromkeys(UPSAMPLERS, itemgetter("size", "scale_factor", "mode", "align_corners")),
-    **{one.module: itemgetter("inplace", one.setting or "inplace") for one in ACTIVATIONS.values()},
+    **{kind: _settings_of_activation(kind) for kind in MODULES},
     **{kind: norm.settings for kind, norm in NORMS.items()},
 }
+_ALWAYS = {kind: None for kind in SETTINGS if kind not in DROPOUTS}
 
-
-class NormPattern(NamedTuple):
-    call: NormCall
-    norm: int  # its index among the layers
-    end: int  # the index of the first layer left to run
-
-    def run(self, layers: Sequence[Any], x: Tensor) -> Tensor | None:
-        """Return None if it maps its output, and x is not a batch of its images."""
-        module = layers[self.norm]
-        if self.call.op.norm.maps and (x.dim() != 4 or x.shape[1] != module.num_features):
-            return None
-        return NORMS[type(module)].run(module, self.call, x, None)
-
-
-Patterns = dict[int, ConvPattern | NormPattern | None]  # by the index of their first layer, as far as they are known
+Pattern = ConvPattern | OtherConvPattern | NormPattern
+Patterns = dict[int, Pattern | None]  # by the index of their first layer, as far as they are known
 _matched: dict[Hashable, Patterns] = {}
 
 
-def makes_a_new_tensor(module: nn.Module) -> bool:
-    if module._forward_hooks or "forward" in module.__dict__:
+def fusable(layer: Any) -> bool:
+    """Return whether matching knows what the layer does, and nobody would notice that it was never called."""
+    kind = type(layer)
+    if kind in _ALWAYS:
+        return unwatched(layer)
+    if kind in DROPOUTS:
+        return (layer.p == 0 or not layer.training) and unwatched(layer)
+    return isinstance(layer, CONVS) and kind_of(layer) in CONVS and unwatched(layer)
+
+
+def makes_a_new_tensor(module: Any) -> bool:
+    if not isinstance(module, MAKERS) or module._forward_hooks or "forward" in module.__dict__:
         return False
     return any(isinstance(module, kind) and type(module).forward is kind.forward for kind in MAKERS)
 
 
-def _match(layers: Sequence[Any], index: int, new_input: bool) -> ConvPattern | NormPattern | None:
+def _match(layers: Sequence[Any], index: int, new_input: bool) -> Pattern | None:
     """Return the pattern that begins at `index`. With `new_input`, nobody else holds the first layer's input."""
     layer, norm, before = layers[index], index, NO_ACTIVATION
-    if type(layer) in OPENERS:
+    kind = kind_of(layer)
+    if kind in OPENERS:
         return match_convolution(layers, index)
-    if type(layer) in NAME_OF_MODULE:
+    if kind in OTHER_CONVS:
+        return match_other_convolution(layers, index)
+    if kind in MODULES:
         norm, before = next_of(NORMS, layers, index), described(layer)
         # If somebody else has its input, as with a U-Net's skip, an in-place activation must really run.
-        if not norm or (layer.inplace and not (makes_a_new_tensor(layers[index - 1]) if index else new_input)):
+        shared = works_in_place(layer) and not (makes_a_new_tensor(layers[index - 1]) if index else new_input)
+        if shared or before[0] in (None, PRELU):
             return None
-    elif type(layer) not in NORMS:
+        if not norm:
+            opener = next_of(OPENERS, layers, index)
+            return match_convolution(layers, opener, before) if opener else None
+    elif kind not in NORMS:
         return None
-    after, end = activation_after(layers, norm)
-    call = NORMS[type(layers[norm])].read(layers[norm], after, before)
-    if type(layers[norm]) in IMAGE_NORMS:
-        settings, end = with_maps(call.op.norm, layers, end)
-        call = call._replace(op=call.op._replace(norm=settings))
-    return NormPattern(call, norm, end)
+    pattern = match_norm(layers, norm, before)
+    if type(layers[norm]) not in IMAGE_NORMS:
+        return pattern
+    call = pattern.call
+    settings, end = with_maps(call.op.norm, layers, pattern.end)
+    return NormPattern(call._replace(op=call.op._replace(norm=settings)), norm, end)
 
 
 def is_immutable(value: Any) -> bool:
@@ -106,6 +127,7 @@ def _patterns_of(layers: Sequence[Any], new_input: bool) -> Patterns:
         settings: list[Any] = [new_input]
         for layer in layers:
             kind = type(layer)
+            kind = kind if kind in SETTINGS else kind_of(layer)
             settings += kind, SETTINGS[kind](layer.__dict__)
         patterns = _matched.get(key := tuple(settings))
     except (TypeError, KeyError):
@@ -120,7 +142,7 @@ def _patterns_of(layers: Sequence[Any], new_input: bool) -> Patterns:
 
 
 def run_fusable(layers: Sequence[Any], x: Any, new_input: bool, stop: int | None = None) -> Any:
-    """Run layers that are all in SETTINGS, and unwatched. Those from `stop` on are only looked at."""
+    """Run layers that are all `fusable`. Those from `stop` on are only looked at."""
     patterns = {} if is_dynamo_compiling() else _patterns_of(layers, new_input)
     index, stop = 0, len(layers) if stop is None else stop
     while index < stop:
@@ -149,7 +171,12 @@ def run_up_to_a_convolution(layers: Sequence[Any], x: Any, norm: int) -> tuple[A
         if end > norm:
             break
         index = end
-    if not isinstance(pattern, ConvPattern) or pattern.norm != norm or pattern.padding:
+    if (
+        not isinstance(pattern, ConvPattern)
+        or pattern.norm != norm
+        or pattern.padding
+        or computes_weights(layers[pattern.conv])
+    ):
         index = norm
     # A norm that maps its output must see the convolution that reads it.
     return (run_fusable(layers, x, False, index) if index < norm else run_fusable(layers[:norm], x, False)), index
@@ -161,34 +188,15 @@ def run_convolution_with_residual(layers: Sequence[Any], x: Any, residual: Tenso
     if 0 not in patterns:
         patterns[0] = _match(layers, 0, False)
     pattern = patterns[0]
-    if not isinstance(pattern, ConvPattern) or pattern.end != len(layers):
+    if not isinstance(pattern, ConvPattern) or pattern.end != len(layers) or pattern.after is not None:
         return None
     return pattern.run_with_residual(layers, x, residual)
 
 
-def run_norm_with_residual(layers: Sequence[Any], x: Tensor, residual: Tensor) -> Tensor:
-    """Run a norm, and perhaps an activation, with a sum between them."""
+def run_norm_with(layers: Sequence[Any], x: Tensor, residual: Any, scale: Any = None, unit: float | None = None) -> Any:
+    """Run a norm, and perhaps an activation, with a sum between them. Given a `unit`, that is a modulation."""
     patterns = {} if is_dynamo_compiling() else _patterns_of(layers, False)
     if 0 not in patterns:
         patterns[0] = _match(layers, 0, False)
     pattern: Any = patterns[0]
-    return NORMS[type(layers[0])].run(layers[0], pattern.call, x, residual)
-
-
-def run_children(children: Sequence[Any], x: Any) -> Any:
-    """Run any layers. One that cannot be fused may change those after it, so they are read once it has returned."""
-    start, count = 0, len(children)
-    while start < count:
-        stop = start
-        fuses = type(children[start]) in SETTINGS and not intercepted()
-        while fuses and stop < count and type(children[stop]) in SETTINGS and unwatched(children[stop]):
-            stop += 1
-        if stop > start:
-            new_input = (
-                start > 0 and type(children[start]) in NAME_OF_MODULE and makes_a_new_tensor(children[start - 1])
-            )
-            x = run_fusable(children[start:stop], x, new_input)
-        if stop < count:
-            x = children[stop](x)
-        start = stop + 1
-    return x
+    return (pattern if unit is None else pattern.modulated(unit)).run(layers, x, Operands(residual, scale))

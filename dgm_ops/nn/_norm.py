@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, distributed, fx, nn
 
+from .._activations import NO_ACTIVATION, Fused
 from .._dispatch.dispatcher import call
 from .._ops.norm import op as norms
 from .._ops.norm import reference, sync
-from .._ops.norm.op import NO_ACTIVATION, Fused, NormOp
+from .._ops.norm.op import NO_OPERANDS, NormOp, NormState, Operands
+from ._children import weight_and_bias
 from ._interception import FORWARDS, STANDS_FOR, functions_are_intercepted, has_its_own_forward
 from ._opacus import KnownToOpacus
 from ._tracing import as_leaf, renamed
@@ -32,13 +34,29 @@ class NormCall(NamedTuple):
 class NormKind(NamedTuple):
     settings: Callable[[dict[str, Any]], Hashable]  # all that `read` and matching look at, from the module's `__dict__`
     read: Callable[[Any, Fused, Fused], NormCall]  # given the activations after it and before it
-    run: Callable[[Any, NormCall, Tensor, Tensor | None], Tensor]  # given x and the residual
+    run: Callable[[Any, NormCall, Tensor, Operands], Tensor]
 
 
-def weight_and_bias(module: Any) -> tuple[Any, Any]:
-    """Return them quickly: Module.__getattr__ takes a microsecond. Pruning and DataParallel leave plain attributes."""
-    held = module._parameters
-    return (held["weight"], held["bias"]) if "weight" in held and "bias" in held else (module.weight, module.bias)
+class NormFunction:
+    """A call of one of `torch.nn.functional`'s norms, as a layer."""
+
+    def __init__(self, function: Callable[..., Tensor], op: NormOp, state: NormState) -> None:
+        self.__name__, self.op, self.state = function.__name__, op, state
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.op.reference(x, *NO_OPERANDS, *self.state)[0]
+
+    def read(self, after: Fused, before: Fused) -> NormCall:
+        norm = self.op.norm
+        return NormCall(self.op._replace(norm=norms.settings(*norm[:5], after, before)), 0)  # type: ignore[call-arg]
+
+    def run(self, norm: NormCall, x: Tensor, operands: Operands) -> Tensor:
+        return call(norm.op, x, *operands, *self.state)[0]
+
+
+def running_statistics(norm: Any) -> list[Tensor]:
+    held = norm.state[2:] if type(norm) is NormFunction else norm._buffers.values()
+    return [one for one in held if one is not None]
 
 
 def read_state(module: Any, buffers: int) -> tuple[Any, ...]:
@@ -85,16 +103,16 @@ def _read_layer_norm(module: Any, after: Fused, before: Fused) -> NormCall:
     return NormCall(NormOp(norms.settings("layer", len(axes), False, 0.0, module.eps, after, before), axes), 0)
 
 
-def _run(module: Any, norm: NormCall, x: Tensor, residual: Tensor | None) -> Tensor:
-    return call(norm.op, x, residual, *read_state(module, norm.buffers))[0]
+def _run(module: Any, norm: NormCall, x: Tensor, operands: Operands) -> Tensor:
+    return call(norm.op, x, *operands, *read_state(module, norm.buffers))[0]
 
 
-def _run_batch_norm(module: Any, norm: NormCall, x: Tensor, residual: Tensor | None) -> Tensor:
+def _run_batch_norm(module: Any, norm: NormCall, x: Tensor, operands: Operands) -> Tensor:
     module._check_input_dim(x)
-    return _run(module, norm, x, residual)
+    return _run(module, norm, x, operands)
 
 
-def _run_sync_batch_norm(module: Any, norm: NormCall, x: Tensor, _: Tensor | None) -> Tensor:
+def _run_sync_batch_norm(module: Any, norm: NormCall, x: Tensor, _: Operands) -> Tensor:
     module._check_input_dim(x)
     module._check_non_zero_input_channels(x)
     if module.training and distributed.is_available() and distributed.is_initialized():
@@ -104,16 +122,18 @@ def _run_sync_batch_norm(module: Any, norm: NormCall, x: Tensor, _: Tensor | Non
             outputs = call(sync.SyncNormOp(ranks, norm.op.norm), x, *read_state(module, norm.buffers))
             stock = functools.partial(nn.SyncBatchNorm.forward, module)
             return reference.activated(norm.op.norm, stock, x) if outputs is None else outputs[0]
-    return _run(module, norm, x, None)
+    return _run(module, norm, x, NO_OPERANDS)
 
 
-def _run_instance_norm(module: Any, norm: NormCall, x: Tensor, residual: Tensor | None) -> Tensor:
+def _run_instance_norm(module: Any, norm: NormCall, x: Tensor, operands: Operands) -> Tensor:
     batch_axes = x.dim() - module._get_no_batch_dim()
-    if batch_axes not in (0, 1) or x.shape[batch_axes] != module.num_features:
-        return reference.activated(norm.op.norm, module, x, residual)  # Its own forward raises, or warns and goes on.
-    if batch_axes:
-        return _run(module, norm, x, residual)
-    return _run(module, norm, x.unsqueeze(0), None if residual is None else residual.unsqueeze(0)).squeeze(0)
+    fits = batch_axes in (0, 1) and x.shape[batch_axes] == module.num_features
+    if fits and batch_axes:
+        return _run(module, norm, x, operands)
+    if not fits or operands.alpha is not None:  # Its own forward raises, or warns and goes on.
+        return reference.activated(norm.op.norm, module, x, *operands)
+    batched = Operands(*[None if one is None else one.unsqueeze(0) for one in operands[:2]])
+    return _run(module, norm, x.unsqueeze(0), batched).squeeze(0)
 
 
 _BATCH = NormKind(_batch_norm_settings, _read_batch_norm, _run_batch_norm)
@@ -130,7 +150,7 @@ def _stock_class(module: Any) -> Any:
 
 
 def _run_alone(kind: NormKind, module: Any, input: Tensor) -> Tensor:
-    return kind.run(module, kind.read(module, NO_ACTIVATION, NO_ACTIVATION), input, None)
+    return kind.run(module, kind.read(module, NO_ACTIVATION, NO_ACTIVATION), input, NO_OPERANDS)
 
 
 def _alone(kind: NormKind, module: Any, input: Any) -> Tensor:
@@ -237,6 +257,7 @@ _OURS: dict[Any, NormKind] = {
     LayerNorm: _LAYER,
 }
 NORMS: dict[type, NormKind] = {one: kind for ours, kind in _OURS.items() for one in (ours, getattr(nn, ours.__name__))}
-TAKE_A_RESIDUAL = {one for one, kind in NORMS.items() if kind is not _SYNC}
+NORMS[NormFunction] = NormKind(itemgetter("op"), NormFunction.read, NormFunction.run)
+TAKE_OPERANDS = {one for one, kind in NORMS.items() if kind is not _SYNC}
 # Ours stand in for torch's, so a forward that is replaced there must be seen in them too.
 STANDS_FOR.update({ours: getattr(nn, ours.__name__) for ours in _OURS})

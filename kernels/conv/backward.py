@@ -13,6 +13,7 @@ Given `saved`, either kernel runs the backward of the norm and the activations i
 import triton
 import triton.language as tl
 
+from ..activation import activation_backward
 from ..dot import dot
 from ..norm.partials import add_fields, store_fields, sum_fields, sum_over_batch, zero_fields
 from .access import TileCoords, load_at, store_at, store_tile
@@ -24,22 +25,25 @@ from .tile import channels_of, coords_of, count_steps, split_program, step_at, t
 
 @triton.jit(do_not_specialize=["batch"])
 def conv_dgrad(
-    dy, weight, dx, saved, stats, sums, gamma, beta,
-    extent, source_strides, w_strides, out_strides, saved_strides, scalars, inv_count, batch, GEMM: tl.constexpr,
+    dy, weight, dx, x, saved, stats, sums, gamma, beta,
+    extent, source_strides, w_strides, out_strides, saved_strides, scalars, leading_slope, inv_count, batch,
+    GEMM: tl.constexpr,
 ):  # fmt: skip
+    """x is given if an activation leads, and lies as dx does."""
     channel_tile, phase, pixel_tile = split_program(tl.program_id(0), extent, GEMM)
     tile = tile_at(channel_tile, phase, pixel_tile, extent, batch, GEMM)
-    source = Source(
-        dy, source_strides, saved, NormPrologue(saved, saved_strides, stats, sums, gamma, beta, scalars, inv_count)
-    )
-    values = convolve(source, weight, w_strides, tile, phase, extent, GEMM)
+    prologue = NormPrologue(saved, saved_strides, stats, sums, gamma, beta, scalars, inv_count)
+    values = convolve(Source(dy, source_strides, saved, prologue, None), weight, w_strides, tile, phase, extent, GEMM)
+    if x is not None:
+        at = load_at(x, out_strides, coords_of(tile), GEMM.out).to(tl.float32)
+        values = activation_backward(values, at, leading_slope, GEMM.leading)
     store_at(dx, out_strides, coords_of(tile), values, GEMM.out)
 
 
 @triton.jit(do_not_specialize=["batch", "iterations"])
 def conv_wgrad(
     x, dy, dw_partials, of_bias, of_norm, dconvolved, saved, stats, sums, gamma, beta,
-    extent, source_strides, out_strides, saved_strides, scalars, inv_count, batch, iterations,
+    extent, source_strides, out_strides, saved_strides, scalars, leading_slope, inv_count, batch, iterations,
     GEMM: tl.constexpr, STEPS: tl.constexpr, GROUPS: tl.constexpr,
 ):  # fmt: skip
     """Write the weight gradient's split-K partials, as [splits, channels, taps, source channels].
@@ -93,7 +97,8 @@ def conv_wgrad(
         inputs, updated = (), ()
         for number in tl.static_range(STEPS):  # All loads come first, so that they wait for memory together.
             step = step_at(first_step + number, row_taps, column_taps, GEMM)
-            inputs += (gather(Source(x, source_strides, None, None), tile, step, rows, columns, extent, GEMM),)
+            source = Source(x, source_strides, None, None, leading_slope)
+            inputs += (gather(source, tile, step, rows, columns, extent, GEMM),)
         for number in tl.static_range(STEPS):
             updated += (dot(grad, tl.trans(inputs[number]), totals[number], GEMM.tf32),)
         totals = updated

@@ -32,11 +32,12 @@ def _store_moments(partials, values, tile, phase, pixel_tile, extent, batch, GEM
 @triton.jit(do_not_specialize=["batch"])
 def conv_forward(
     x, weight, bias, out, partials, y, stats, beta_copy, gamma, beta, running_mean, running_var,
-    extent, source_strides, w_strides, out_strides, scalars, batch, GEMM: tl.constexpr,
+    extent, source_strides, w_strides, out_strides, scalars, leading_slope, batch, GEMM: tl.constexpr,
 ):  # fmt: skip
     channel_tile, phase, pixel_tile = split_program(tl.program_id(0), extent, GEMM)
     tile = tile_at(channel_tile, phase, pixel_tile, extent, batch, GEMM)
-    values = convolve(Source(x, source_strides, None, None), weight, w_strides, tile, phase, extent, GEMM)
+    source = Source(x, source_strides, None, None, leading_slope)
+    values = convolve(source, weight, w_strides, tile, phase, extent, GEMM)
     if bias is not None:
         values += load_channels(bias, tile.channel, tile.channel_mask, 0.0)[:, None]
     if out is not None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..activation import activate
 from ..dot import dot
 from .access import TileCoords, load_at
 from .geometry import NEAREST, meet, meet_copy, stencil
@@ -22,6 +23,7 @@ class Source(NamedTuple):
     strides: Any
     has_prologue: Any  # None if not. Triton 3.6 cannot compare `prologue` with None, because its fields may be.
     prologue: Any  # the norm's backward, applied to the values as they load
+    slope: Any  # of the leading activation, or None if the tensor is dy
 
 
 @triton.jit
@@ -34,6 +36,8 @@ def _load_source(source, tile, step, row, column, inside, GEMM: tl.constexpr):
         coefficients = load_coefficients(prologue, step.channel, group, step.mask)
         saved = load_at(prologue.saved, prologue.strides, coords, GEMM.saved)
         values = apply_prologue(values, saved, mask, coefficients, prologue.scalars, GEMM.mode)[0]
+    if GEMM.leading and source.slope is not None:  # Every activation takes 0 to 0, so the padding stays.
+        values = activate(values.to(tl.float32), source.slope, GEMM.leading)
     return values
 
 

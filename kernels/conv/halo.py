@@ -46,6 +46,9 @@ class Operand(NamedTuple):
     summed: bool = False  # It is dy, and the bias's gradient is wanted.
     thin: bool = False  # Taps or phases fill the matrix shape that its channels leave empty.
     slice: int = 0  # the channels that a block holds at a time
+    activation: int = (
+        0  # It is x, and passes through this one as it loads. Or it is dx, and passes back as it is stored.
+    )
 
     @property
     def bilinear(self) -> bool:
@@ -95,7 +98,7 @@ class Patch(NamedTuple):
             quads = self.samples * cdiv(self.rows, 2) * cdiv(self.columns, 2)
             return cdiv(quads, lanes) * (50 + 4 * load + 24 * values)
         index = 12 + 6 * bool(operand.left + operand.top) + 5 * (self.split > 1) + 4 * (self.samples > 1)
-        gate = load + 4 * values if operand.gate else 0
+        gate = load + 4 * values if operand.gate else 3 * values if operand.activation else 0
         return cdiv(self.samples * self.rows * self.columns, lanes) * (index + load + finish + gate)
 
 

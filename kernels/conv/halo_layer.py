@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..settings import UPSAMPLINGS, Conv
+from ..settings import ACTIVATIONS, UPSAMPLINGS, Conv
 from . import halo_product, halo_wgrad
 from .halo import THIN, WIDTHS, Operand
 
@@ -10,7 +10,7 @@ from .halo import THIN, WIDTHS, Operand
 class Layer(NamedTuple):
     conv: Conv
     element_bytes: int
-    x: Operand  # with the upsampling and the reflection
+    x: Operand  # with the activation, the upsampling and the reflection
     y: Operand  # or dy
     taps: tuple[int, int]
 
@@ -63,4 +63,5 @@ def layer_of(conv: Conv, element_bytes: int, weight_shape: tuple[int, ...], vect
     """`vectors` is `Operand.vectors` of x and of y."""
     outputs, inputs = weight_shape[1::-1] if conv.transposed else weight_shape[:2]
     x = Operand(inputs, vectors[0], UPSAMPLINGS.index(conv.upsampling), *conv.reflection)
+    x = x._replace(activation=ACTIVATIONS.index(conv.activation))
     return Layer(conv, element_bytes, x, Operand(outputs, vectors[1]), (weight_shape[2], weight_shape[3]))

@@ -87,7 +87,7 @@ def _products(
         saved, per_sample = prologue.saved, prologue.per_sample(norm)
         product = plan_product(conv, norm, dy, weight, dx, back=True, saved=saved, per_sample=per_sample)
         dgrad = product.launch(backward.conv_dgrad, steps.gpu, inv_count=prologue.inv_count(norm, dy))
-        steps.launch(dgrad, dy, weight, dx, *prologue)
+        steps.launch(dgrad, dy, weight, dx, steps.laid_out_as(x, dx) if conv.activation else None, *prologue)
     return gradients
 
 
@@ -111,8 +111,8 @@ def conv_block_backward(
     shifts = norm.cancels_bias
     rest = ConvGradients(needs.dx, needs.dweight, False, False, needs.dbias and not shifts)
     of_norm = NormGradients(any(rest), needs.dgamma, needs.dbeta, needs.dbias and shifts, False)
-    dconvolved, dgamma, dbeta, dshift, _ = norms.norm_backward(
-        steps, norm, of_norm, stats, saved, None, dy, gamma, beta, bias if shifts else None
+    dconvolved, dgamma, dbeta, dshift, *_ = norms.norm_backward(
+        steps, norm, of_norm, stats, saved, None, None, None, dy, gamma, beta, bias if shifts else None
     )
     dx, dweight, _, _, dbias = _products(steps, conv, NO_NORM, rest, x, weight, dconvolved, _Prologue(), bias)
     return dx, dweight, dgamma, dbeta, dshift if shifts else dbias

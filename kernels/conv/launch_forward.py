@@ -37,7 +37,7 @@ def conv_block_forward(
     convolve = product.launch(forward.conv_forward, steps.gpu)
     steps.launch(convolve, x, weight, added, convolved, moments, *[None] * 7)
     if moments is None:
-        y, stats = norms.norm_forward(steps, norm, convolved, None, gamma, beta, shift, *buffers)
+        y, stats = norms.norm_forward(steps, norm, convolved, None, None, None, gamma, beta, shift, *buffers)
     else:
         y, stats = on_triton.norm_forward(steps, norm, convolved, None, gamma, beta, shift, *buffers, moments=moments)
     return y, convolved, stats

@@ -111,9 +111,9 @@ def _product_for(gpu: Gpu, problem: Problem, out: Tensor) -> Any:
 
 
 def _add_product(
-    steps: Builder, kind: str, product: Product, ending: Ending, norm: Norm, source: Tensor, saved: Tensor | None,
-    weight: Tensor, outputs: tuple[Tensor | None, Tensor | None], vectors: Sequence[Tensor | None] = (None,) * 5,
-    groups: int = 0,
+    steps: Builder, kind: str, product: Product, ending: Ending, conv: Conv, norm: Norm, source: Tensor,
+    saved: Tensor | None, weight: Tensor, outputs: tuple[Tensor | None, Tensor | None],
+    vectors: Sequence[Tensor | None] = (None,) * 5, groups: int = 0, x: Tensor | None = None,
 ) -> Tensor | None:  # fmt: skip
     """Add the launch. `vectors` are the bias and the frozen norm's. Return the moments of that many `groups`."""
     out: Any = outputs[0] if outputs[0] is not None else outputs[1]
@@ -125,13 +125,13 @@ def _add_product(
     fields = (
         segments * blocks * product.out.slices, len(out), blocks, tiles, *rows, *columns, *_view(source), *_view(out),
         *_weights(weight, product.adjoint, product.adjoint),
-        *map(real, (norm.slope, norm.input_slope, norm.slope, norm.eps)),
+        *map(real, (norm.slope, conv.slope, norm.input_slope, norm.slope, norm.eps)),
         _dtype_code(vectors[0]), _dtype_code(*vectors[1:]),
     )  # fmt: skip
     named = dict(zip(("bias", "gamma", "beta", "running_mean", "running_var"), vectors, strict=True))
     _launch(
-        steps, kind, weight, product.macros(ending), fields, source=source, saved=saved, weight=weight, **named,
-        out=outputs[0], y=outputs[1], moments=moments,
+        steps, kind, weight, product.macros(ending), fields, source=source, saved=saved, weight=weight, x=x,
+        **named, out=outputs[0], y=outputs[1], moments=moments,
     )  # fmt: skip
     return moments
 
@@ -151,7 +151,7 @@ def conv_block_forward(
     if norm.kind == "none" or convolved is None:  # Everything else happens in the epilogue.
         ending = Ending(bias is not None, convolved is not None, before, False, norm.kind != "none", after, True)
         vectors = (bias, gamma, beta, *buffers[:2])
-        _add_product(steps, "conv", product, ending, norm, x, None, weight, (convolved, y), vectors)
+        _add_product(steps, "conv", product, ending, conv, norm, x, None, weight, (convolved, y), vectors)
         return y, convolved, None
 
     added, shift = (None, bias) if norm.cancels_bias else (bias, None)
@@ -162,7 +162,7 @@ def conv_block_forward(
     groups = wanted * y.shape[1] * (len(y) if per_sample else 1)
     ending = Ending(added is not None, True, before, takes_moments)
     moments = _add_product(
-        steps, "conv", product, ending, norm, x, None, weight, (convolved, None), (added, *[None] * 4), groups
+        steps, "conv", product, ending, conv, norm, x, None, weight, (convolved, None), (added, *[None] * 4), groups
     )
     y, stats = cuda_norms.norm_forward(steps, norm, convolved, None, gamma, beta, shift, *buffers, moments=moments)
     return y, convolved, stats
@@ -181,7 +181,7 @@ def _add_wgrad(
     fields = (
         splits, len(x), tiles, down, across, *_view(plain), *_view(halo),
         *_weights(weight if dweight is None else dweight, layer.flips, layer.flips),
-        real(norm.slope), _dtype_code(dbias),
+        real(norm.slope), real(layer.conv.slope), _dtype_code(dbias),
     )  # fmt: skip
     _launch(
         steps, "wgrad", weight, wgrad.macros(), fields, plain=plain, halo=halo, saved=saved,
@@ -203,7 +203,8 @@ def _products(
     if dx is not None:
         layer = _layer(steps, conv, weight, dx, dy, saved)
         product = _product_for(steps.gpu, layer._replace(y=layer.y._replace(gate=gate)).dgrad(), dx)
-        _add_product(steps, "dgrad", product, Ending(), norm, dy, saved, weight, (dx, None))
+        gating = steps.laid_out_as(x, dx) if conv.activation else None
+        _add_product(steps, "dgrad", product, Ending(), conv, norm, dy, saved, weight, (dx, None), x=gating)
     return gradients
 
 
@@ -225,8 +226,8 @@ def conv_block_backward(
     shifts = norm.cancels_bias
     rest = ConvGradients(needs.dx, needs.dweight, False, False, needs.dbias and not shifts)
     of_norm = NormGradients(any(rest), needs.dgamma, needs.dbeta, needs.dbias and shifts, False)
-    dconvolved, dgamma, dbeta, dshift, _ = norms.norm_backward(
-        steps, norm, of_norm, stats, saved, None, dy, gamma, beta, bias if shifts else None
+    dconvolved, dgamma, dbeta, dshift, *_ = norms.norm_backward(
+        steps, norm, of_norm, stats, saved, None, None, None, dy, gamma, beta, bias if shifts else None
     )
     dx, dweight, _, _, dbias = _products(steps, conv, NO_NORM, rest, x, weight, dconvolved, None, bias)
     return dx, dweight, dgamma, dbeta, dshift if shifts else dbias

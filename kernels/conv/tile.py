@@ -38,6 +38,7 @@ class Gemm(NamedTuple):
     weight_transposed: bool  # its output channels lie closer together than its source channels
     tf32: bool
     mode: Mode
+    leading: int  # the activation before the convolution
 
 
 class Extent(NamedTuple):

@@ -11,7 +11,7 @@ from triton import cdiv, next_power_of_2
 from ..norm.on_triton import mode_of, scalars_of
 from ..runtime.device import Gpu
 from ..runtime.launch import Launch, compiled_in
-from ..settings import TILES, UPSAMPLINGS, Conv, Norm, conv_allows_tf32
+from ..settings import ACTIVATIONS, TILES, UPSAMPLINGS, Conv, Norm, conv_allows_tf32
 from .access import Access, Strides4
 from .geometry import Axis
 from .tile import Extent, Gemm
@@ -115,7 +115,7 @@ def plan_product(
     rows, columns = _axis(conv, shape.row, 0, adjoint), _axis(conv, shape.column, 1, adjoint)
     folded, of_source = shape.channel < 16, _access(source)
     line = shape.channel * (columns.most if folded else 1)
-    busy = conv.bilinear or rows.copies > 1 or saved is not None
+    busy = conv.bilinear or rows.copies > 1 or saved is not None or (conv.activation is not None and not back)
     tiles = _choose_tiles(out, line, of_source, busy, rows.sides * columns.sides > 1, over_pixels)
     if conv.gemm_tiles != "rule":
         pixels = int(tiles.pixels * TILES[conv.gemm_tiles])
@@ -134,7 +134,7 @@ def plan_product(
         source=of_source, weight=_access(weight.transpose(0, 1) if adjoint else weight), out=_access(out, column_run),
         saved=of_source if saved is None else _access(saved, column_run if over_pixels else 1),
         weight_transposed=shape.outer > 1 and strides.outer < strides.channel,
-        tf32=conv_allows_tf32(), mode=mode_of(norm),
+        tf32=conv_allows_tf32(), mode=mode_of(norm), leading=ACTIVATIONS.index(conv.activation),
     )  # fmt: skip
     extent = Extent(source.shape[2], source.shape[3], channels, height, width, phase_width, pitch)
     # With its sizes compiled in, a division is a shift and most addresses need no register. Powers of two are few.
@@ -149,7 +149,7 @@ def plan_product(
         "warps": tiles.warps, "stages": tiles.stages, "resident": resident,
         "extent": compiled_in(extent) if usual else extent, "w_strides": _strides(weight, strides, usual),
         **{name: None if t is None else _strides(t, t.stride(), usual) for name, t in images.items()},
-        "scalars": scalars_of(norm), "batch": batch, "GEMM": gemm,
+        "scalars": scalars_of(norm), "leading_slope": conv.slope, "batch": batch, "GEMM": gemm,
     }  # fmt: skip
     return Product(gemm, extent, cdiv(batch * pitch, tiles.pixels), rows.phases * columns.phases, shape, settings)
 

@@ -15,6 +15,29 @@ class Strides(NamedTuple):
     position: int
 
 
+class ExtraStrides(NamedTuple):
+    alpha: int  # between channels
+    sample_scale: int  # between samples
+    sample_shift: int
+
+
+class Extras(NamedTuple):
+    """The inputs that few norms have."""
+
+    scale: Tensor | None = None  # of x's shape
+    sample_scale: Tensor | None = None  # like gamma for each sample, with any stride between samples
+    sample_shift: Tensor | None = None
+    alpha: Tensor | None = None  # PReLU's slopes
+
+    @property
+    def strides(self) -> ExtraStrides:
+        by_sample = (0 if one is None or len(one) == 1 else one.stride(0) for one in self[1:3])
+        return ExtraStrides(int(self.alpha is not None and self.alpha.numel() > 1), *by_sample)
+
+
+NO_EXTRAS = Extras()
+
+
 class Axes(NamedTuple):
     batch: int
     channels: int
@@ -69,4 +92,6 @@ def axes_of(norm: Norm, tensors: Sequence[Tensor | None]) -> Axes:
         return cut_at(1, 2)
     # One plane to a sample, unless the first of layer norm's axes must be the channels, as in channels_last.
     first = len(shape) - norm.size
+    if norm.modulation == "sample":  # The tokens are then the channels.
+        return cut_at(1, first)
     return min(cut_at(first, first), cut_at(first, first + 1), key=lambda axes: axes.strides.count(None))

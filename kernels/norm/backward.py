@@ -1,24 +1,29 @@
 """The kernels of a norm's first and second derivatives. `derivatives.py` has the formulas.
 
-As in forward, `gradients` runs alone where a group is one tile, and otherwise follows `partial_sums`. FIELDS, the
-number of sums that a group needs, tells the first derivative from the second.
+As in forward, `gradients` runs alone where a program has whole groups, and otherwise follows `partial_sums`. FIELDS,
+the number of sums that a group needs, tells the first derivative from the second.
 
 In the first derivative, batch norm's programs write the gradients of gamma and beta themselves, and so do instance
-norm's if its planes are split. Otherwise each program leaves `param_partials`, which `sum_parameters` adds up.
+norm's if its planes are split. Otherwise each program leaves `param_partials`, which `sum_parameters` adds up,
+or with a modulation by sample `sum_modulated`.
 """
 
 import triton
 import triton.language as tl
 
 from .derivatives import Inputs, averages, differentiate, load_terms, load_weights, summands
+from .forward import Extras
 from .partials import add_fields, load_fields, load_partials, store_fields, sum_fields, sum_over_batch, zero_fields
 from .tile import count_row_tiles, load_channels, locate, place_at, store_tile
 
 
 @triton.jit
 def _load_statistics(stats, group, mask, scalars):
-    moments = load_fields(stats, group, mask, 2)
-    return moments[0], tl.rsqrt(tl.where(mask, moments[1] + scalars.eps, 1.0))
+    if stats is None:
+        return tl.zeros(group.shape, tl.float32), tl.full(group.shape, 1.0, tl.float32)
+    else:
+        moments = load_fields(stats, group, mask, 2)
+        return moments[0], tl.rsqrt(tl.where(mask, moments[1] + scalars.eps, 1.0))
 
 
 @triton.jit
@@ -27,32 +32,45 @@ def _store_channels(vector, channel, mask, values):
         tl.store(vector + channel, values, mask)
 
 
+@triton.jit
+def _swept_sums(inputs, stats, place, scalars, TILE: tl.constexpr, MODE: tl.constexpr, FIELDS: tl.constexpr):
+    """Return the summands of a program's members, added up into one tile."""
+    mean, rstd = _load_statistics(stats, place.group, place.mask, scalars)
+    weights = load_weights(inputs, place, place.first, scalars, TILE, MODE)
+    sums = zero_fields(TILE.rows, TILE.members, FIELDS)
+    for start in range(place.first, place.last, TILE.members):
+        here = load_weights(inputs, place, start, scalars, TILE, MODE) if TILE.elementwise else weights
+        terms = load_terms(inputs, here, mean[:, None], rstd[:, None], place, start, scalars, TILE, MODE)
+        sums = add_fields(sums, summands(terms, here, FIELDS, TILE))
+    return sums
+
+
 @triton.jit(do_not_specialize=["batch", "tiles", "splits"])
 def partial_sums(
-    x, residual, dy, stats, gamma, beta, grad_dx, grad_dgamma, partials,
-    shape, x_strides, residual_strides, dy_strides, grad_dx_strides, scalars, batch, tiles, splits,
-    TILE: tl.constexpr, MODE: tl.constexpr, FIELDS: tl.constexpr,
+    x, residual, dy, stats, gamma, beta, scale, sample_scale, sample_shift, alpha, grad_dx, grad_dgamma, partials,
+    shape, x_strides, residual_strides, scale_strides, dy_strides, grad_dx_strides, extra_strides,
+    scalars, batch, tiles, splits, TILE: tl.constexpr, MODE: tl.constexpr, FIELDS: tl.constexpr,
 ):  # fmt: skip
     inputs = Inputs(
         (x, x_strides), (residual, residual_strides), (dy, dy_strides), gamma, beta,
         (grad_dx, grad_dx_strides), None, grad_dgamma, None,
+        Extras(scale, sample_scale, sample_shift, alpha, scale_strides, extra_strides),
     )  # fmt: skip
-    place = locate(shape, batch, tiles, TILE)
-    mean, rstd = _load_statistics(stats, place.group, place.mask, scalars)
-    weights = load_weights(inputs, place, place.first, TILE)
-    sums = zero_fields(TILE.rows, TILE.members, FIELDS)
-    for start in range(place.first, place.last, TILE.members):
-        here = load_weights(inputs, place, start, TILE) if TILE.elementwise else weights
-        terms = load_terms(inputs, here, mean[:, None], rstd[:, None], place, start, scalars, TILE, MODE)
-        sums = add_fields(sums, summands(terms, here, FIELDS, TILE))
+    place = locate(shape, batch, tiles, TILE, True)
+    sums = _swept_sums(inputs, stats, place, scalars, TILE, MODE, FIELDS)
     store_fields(partials, place.row * splits + place.split, sum_fields(sums, 1), place.mask)
 
 
 @triton.jit
 def _store_gradients(outputs, results, place, start, TILE: tl.constexpr):
-    for index in tl.static_range(2):
+    for index in tl.static_range(3):
         if outputs[index] is not None:
-            store_tile(outputs[index], outputs[2], place, start, results[index], TILE)
+            store_tile(outputs[index], outputs[3], place, start, results[index], TILE)
+
+
+@triton.jit
+def _alpha_sums(terms):
+    return tl.sum(tl.where((terms.z > 0) | (terms.dy == 0), 0.0, terms.z * terms.dy), 1)
 
 
 @triton.jit
@@ -61,12 +79,15 @@ def _finish_split(
 ):
     """Write one split's gradients. Return each group's sums, and the split's summands for beta and gamma."""
     stats, partials, count, given_means = reduced
+    if TILE.sweeps:
+        sums = sum_fields(_swept_sums(inputs, stats, place, scalars, TILE, MODE, FIELDS), TILE.stack)
     mean, rstd = _load_statistics(stats, place.group, place.mask, scalars)
-    weights = load_weights(inputs, place, place.first, TILE)
+    weights = load_weights(inputs, place, place.first, scalars, TILE, MODE)
     terms = load_terms(inputs, weights, mean[:, None], rstd[:, None], place, place.first, scalars, TILE, MODE)
 
     if partials is None:
-        sums = sum_fields(summands(terms, weights, FIELDS, TILE), TILE.stack)
+        if not TILE.sweeps:
+            sums = sum_fields(summands(terms, weights, FIELDS, TILE), TILE.stack)
     elif not TILE.per_sample and count == 0:
         sums = sum_fields(summands(terms, weights, FIELDS, TILE), TILE.stack)
     else:
@@ -77,15 +98,18 @@ def _finish_split(
         means = load_fields(given_means, place.group, place.mask, FIELDS)
 
     results = differentiate(inputs, terms, weights, means, rstd[:, None], place, place.first, scalars, TILE, MODE)
-    _store_gradients(outputs, results, place, place.first, TILE)
-    parameters = results[2]
-    if MODE.frozen or partials is not None:
+    _store_gradients(outputs, results[0], place, place.first, TILE)
+    parameters, dalpha = results[1], _alpha_sums(terms)
+    if MODE.frozen or TILE.sweeps or partials is not None:
         for start in range(place.first + TILE.members, place.last, TILE.members):
-            here = load_weights(inputs, place, start, TILE) if TILE.elementwise else weights
+            here = load_weights(inputs, place, start, scalars, TILE, MODE) if TILE.elementwise else weights
             later = load_terms(inputs, here, mean[:, None], rstd[:, None], place, start, scalars, TILE, MODE)
             more = differentiate(inputs, later, here, means, rstd[:, None], place, start, scalars, TILE, MODE)
-            _store_gradients(outputs, more, place, start, TILE)
-            parameters = add_fields(parameters, more[2])
+            _store_gradients(outputs, more[0], place, start, TILE)
+            parameters = add_fields(parameters, more[1])
+            if outputs[4] is not None:
+                dalpha += _alpha_sums(later)
+    _store_channels(outputs[4], place.split * place.rows + place.row, place.mask, dalpha)
     return sums, parameters
 
 
@@ -101,8 +125,12 @@ def _finish_columns(
     split, phase = tl.program_id(0) % splits, tl.program_id(0) // splits % PERIOD
     chunk = tl.program_id(0) // splits // PERIOD
     totals = zero_fields(TILE.rows, TILE.members, 2)
-    last = tl.minimum((chunk + 1) * iterations, count_row_tiles(shape, batch, TILE) // PERIOD)
-    for iteration in range(chunk * iterations, last):
+    first, last = chunk * iterations, count_row_tiles(shape, batch, TILE) // PERIOD
+    if inputs.extras.sample_scale is not None or inputs.extras.sample_shift is not None:
+        # A program keeps to one sample, and the partials are [chunks, samples, size].
+        first = chunk % batch * (last // batch) + chunk // batch * iterations
+        last = (chunk % batch + 1) * (last // batch)
+    for iteration in range(first, tl.minimum(first + iterations, last)):
         place = place_at(iteration * PERIOD + phase, split, shape, batch, 1, TILE)
         totals = add_fields(totals, _finish_split(inputs, outputs, reduced, place, scalars, TILE, MODE, FIELDS)[1])
 
@@ -130,24 +158,28 @@ def _split_instance_parameters(partials, count, dgamma, dbeta, shape, batch, TIL
 
 @triton.jit(do_not_specialize=["batch", "tiles", "count", "iterations"])
 def gradients(
-    x, residual, dy, stats, gamma, beta, grad_dx, grad_dgamma, grad_dbeta, grad_dresidual, partials, given_means,
-    dx, dother, dgamma, dbeta, dshift, param_partials,
-    shape, x_strides, residual_strides, dy_strides, grad_dx_strides, grad_dresidual_strides, out_strides,
-    scalars, batch, tiles, count, iterations, TILE: tl.constexpr, MODE: tl.constexpr, FIELDS: tl.constexpr,
+    x, residual, dy, stats, gamma, beta, scale, sample_scale, sample_shift, alpha,
+    grad_dx, grad_dgamma, grad_dbeta, grad_dresidual, partials, given_means,
+    dx, dother, dthird, dgamma, dbeta, dshift, param_partials, alpha_sums,
+    shape, x_strides, residual_strides, scale_strides, dy_strides, grad_dx_strides, grad_dresidual_strides, out_strides,
+    extra_strides, scalars, batch, tiles, count, iterations,
+    TILE: tl.constexpr, MODE: tl.constexpr, FIELDS: tl.constexpr,
 ):  # fmt: skip
     """Write the gradients that are not None. `given_means` are those of a batch that spans several GPUs."""
     inputs = Inputs(
         (x, x_strides), (residual, residual_strides), (dy, dy_strides), gamma, beta,
         (grad_dx, grad_dx_strides), (grad_dresidual, grad_dresidual_strides), grad_dgamma, grad_dbeta,
+        Extras(scale, sample_scale, sample_shift, alpha, scale_strides, extra_strides),
     )  # fmt: skip
-    outputs, reduced = (dx, dother, out_strides), (stats, partials, count, given_means)
+    outputs, reduced = (dx, dother, dthird, out_strides, alpha_sums), (stats, partials, count, given_means)
     if TILE.elementwise and param_partials is not None:
         _finish_columns(inputs, outputs, reduced, param_partials, shape, scalars, batch, iterations, TILE, MODE, FIELDS)
     else:
         place = locate(shape, batch, tiles, TILE)
         sums, parameters = _finish_split(inputs, outputs, reduced, place, scalars, TILE, MODE, FIELDS)
         if param_partials is not None:
-            of_rows = sums if TILE.uniform and FIELDS == 2 else sum_fields(parameters, 1)
+            by_sample: tl.constexpr = sample_scale is not None or sample_shift is not None
+            of_rows = sums if TILE.uniform and FIELDS == 2 and not by_sample else sum_fields(parameters, 1)
             store_fields(param_partials, place.split * place.rows + place.row, of_rows, place.mask)
         elif TILE.per_sample:
             if dgamma is not None or dbeta is not None:
@@ -159,7 +191,7 @@ def gradients(
             # A shift cancels in the statistics of its own batch, so its gradient is exactly zero.
             rstd = _load_statistics(stats, place.group, place.mask, scalars)[1]
             frozen = sums[0] * (load_channels(gamma, place.channel, place.mask, 1.0) * rstd)
-            leading = place.mask & (place.split == 0)
+            leading = place.mask & (place.split == 0) & (place.row == place.channel)
             _store_channels(dshift, place.channel, leading, frozen if MODE.frozen else tl.zeros_like(rstd))
 
 
@@ -170,3 +202,30 @@ def sum_parameters(param_partials, dgamma, dbeta, size, count, BLOCK: tl.constex
     of_beta, of_gamma = sum_over_batch(param_partials, index, size, count, BLOCK.samples)
     _store_channels(dgamma, index, index < size, of_gamma)
     _store_channels(dbeta, index, index < size, of_beta)
+
+
+@triton.jit(do_not_specialize=["count", "batch"])
+def sum_modulated(
+    param_partials, gamma, beta, sample_scale, dgamma, dbeta, dsample_scale, dsample_shift,
+    size, extra_strides, scalars, count, batch, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """As `sum_parameters`, from partials of [count, batch, size, 2]. Each sample's sums give its own gradients."""
+    index = tl.program_id(0) * BLOCK.channels + tl.arange(0, BLOCK.channels)
+    weight, offset = load_channels(gamma, index, index < size, 1.0), load_channels(beta, index, index < size, 0.0)
+    totals = zero_fields(BLOCK.samples, BLOCK.channels, 2)
+    for start in range(0, batch, BLOCK.samples):
+        sample = start + tl.arange(0, BLOCK.samples)[:, None]
+        place, mask = sample * size + index[None, :], (sample < batch) & (index < size)[None, :]
+        sums = zero_fields(BLOCK.samples, BLOCK.channels, 2)
+        for part in range(count):
+            sums = add_fields(sums, load_fields(param_partials, part * batch * size + place, mask, 2))
+        _store_channels(dsample_shift, place, mask, sums[0])
+        _store_channels(dsample_scale, place, mask, weight[None, :] * sums[1] + offset[None, :] * sums[0])
+        if sample_scale is not None:
+            factor = scalars.unit + load_channels(
+                sample_scale, sample * extra_strides.sample_scale + index[None, :], mask, 0.0
+            )
+            sums = (sums[0] * factor, sums[1] * factor)
+        totals = add_fields(totals, sums)
+    _store_channels(dbeta, index, index < size, tl.sum(totals[0], 0))
+    _store_channels(dgamma, index, index < size, tl.sum(totals[1], 0))

@@ -1,7 +1,8 @@
 """The first and second derivatives of a norm with its activations, on one tile. `backward.py` splits the work.
 
 Let r be the inverse standard deviation, h the normalised input, a the gradient that has passed back through the
-activation, and g = gamma * a. With means over the group, what survives the statistics of any quantity q is
+activation and any scale of x's shape, and g = gamma * a. A sample's scale is a part of gamma. With means over the
+group, what survives the statistics of any quantity q is
 
     project(q) = q - mean(q) - h * mean(q * h)        or q itself, if they are frozen.
 
@@ -14,8 +15,9 @@ Second, given the gradients v, c, b and w that arrive at those four, and with t 
     to x:      r * project(c * a) - r^2 * (h * S + mean(v * h) * project(g) + mean(g * h) * project(v))
     where S = mean(v * g) - mean(v) * mean(g) - mean(v * h) * mean(g * h). Frozen statistics have no r^2 term.
 
-An activation is linear on each side of its kink, so it only multiplies what crosses it by its slope. Its branch is
-recomputed from x, and the output is never saved.
+An activation f multiplies what crosses it by f'(z), where z is recomputed from x. If f is curved, the second derivative
+also sends *bent* = dy * f''(z) * (what goes to a) to z, and from there through the first derivative's kernels. A curved
+activation before the norm adds v * f''(x) * r * project(g) to x.
 
 Where one gamma serves a whole group, gamma and c stay outside the means, and the first derivative's sums are dbeta and
 dgamma. The second's sum(t * a) is then taken as sum(t * (a - mean(a))), which is equal and does not cancel.
@@ -26,8 +28,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..activation import activate, activation_backward
-from .forward import preactivation
+from ..activation import activate, activation_backward, curvature
+from .forward import load_slope, modulated, preactivation, scaled_and_added
 from .tile import load_parameter, load_tile, tile_mask
 
 
@@ -43,34 +45,43 @@ class Inputs(NamedTuple):
     grad_dresidual: Any
     grad_dgamma: Any
     grad_dbeta: Any
+    extras: Any
 
 
 class Weights(NamedTuple):
-    """Gamma, beta and the gradients that arrive at dgamma and dbeta. Each broadcasts to the tile."""
+    """Gamma, beta, the gradients that arrive at dgamma and dbeta, and the slope. Each broadcasts to the tile."""
 
     gamma: Any
     beta: Any
     c: Any
     b: Any
+    slope: Any
 
 
 class Terms(NamedTuple):
     """One tile of each value in the derivatives' formulas. h, a and v are zero outside the tensor."""
 
     x: Any
+    normalised: Any  # with gamma and beta
     z: Any  # what the activation saw
+    dy: Any
+    dz: Any
     h: Any
     a: Any
     v: Any
 
 
 @triton.jit
-def load_weights(inputs, place, start, TILE: tl.constexpr):
+def load_weights(inputs, place, start, scalars, TILE: tl.constexpr, MODE: tl.constexpr):
+    gamma = load_parameter(inputs.gamma, place, start, 1.0, TILE)
+    beta = load_parameter(inputs.beta, place, start, 0.0, TILE)
+    gamma, beta = modulated(gamma, beta, inputs.extras, place, start, scalars, TILE)
     return Weights(
-        load_parameter(inputs.gamma, place, start, 1.0, TILE),
-        load_parameter(inputs.beta, place, start, 0.0, TILE),
+        gamma,
+        beta,
         load_parameter(inputs.grad_dgamma, place, start, 0.0, TILE),
         load_parameter(inputs.grad_dbeta, place, start, 0.0, TILE),
+        load_slope(inputs.extras, place, scalars, MODE),
     )
 
 
@@ -83,10 +94,15 @@ def _load(tensor, place, start, TILE: tl.constexpr):
 def load_terms(inputs, weights, mean, rstd, place, start, scalars, TILE: tl.constexpr, MODE: tl.constexpr):
     x = _load(inputs.x, place, start, TILE)
     values = activate(x, scalars.input_slope, MODE.input_activation)
-    z = preactivation(values, mean, weights.gamma * rstd, weights.beta)
-    if inputs.residual[0] is not None:
-        z += _load(inputs.residual, place, start, TILE)
-    a = activation_backward(_load(inputs.dy, place, start, TILE), z, scalars.slope, MODE.activation)
+    normalised = preactivation(values, mean, weights.gamma * rstd, weights.beta)
+    z, factor = scaled_and_added(
+        normalised, inputs.residual[0], inputs.residual[1], inputs.extras, place, start, scalars, TILE
+    )
+    dy = _load(inputs.dy, place, start, TILE)
+    dz = activation_backward(dy, z, weights.slope, MODE.activation)
+    if MODE.curved:  # Outside the tensor z may be huge, and zero times its slope NaN.
+        dz = tl.where(tile_mask(place, start, TILE), dz, 0.0)
+    a = dz if inputs.extras.scale is None else dz * factor
     h = tl.where(tile_mask(place, start, TILE), (values - mean) * rstd, 0.0)
     if inputs.grad_dx[0] is None:
         v = tl.zeros_like(h)
@@ -94,7 +110,7 @@ def load_terms(inputs, weights, mean, rstd, place, start, scalars, TILE: tl.cons
         v = activation_backward(
             _load(inputs.grad_dx, place, start, TILE), x, scalars.input_slope, MODE.input_activation
         )
-    return Terms(x, z, h, a, v)
+    return Terms(x, normalised, z, dy, dz, h, a, v)
 
 
 @triton.jit
@@ -118,12 +134,16 @@ def _project(values, h, means, FIELD: tl.constexpr, MODE: tl.constexpr):
 
 @triton.jit
 def differentiate(inputs, terms, weights, means, rstd, place, start, scalars, TILE: tl.constexpr, MODE: tl.constexpr):
-    """Return one tile's gradients of x and of the residual or dy, then the summands of beta's and gamma's."""
+    """Return one tile's three gradients, then the summands of beta's and gamma's.
+
+    The first derivative's are of x, the residual and the scale. The second's are of x and dy, and `bent`.
+    """
     h, a = terms.h, terms.a
     scale = rstd * weights.gamma if TILE.uniform else rstd
     of_g = _project(a if TILE.uniform else a * weights.gamma, h, means, 0, MODE)
     if len(means) == 2:
-        dx, other, parameters = of_g * scale, a, (a, a * h)
+        dx = activation_backward(of_g * scale, terms.x, scalars.input_slope, MODE.input_activation)
+        other, third, parameters = terms.dz, terms.dz * terms.normalised, (a, a * h)
     else:
         of_v = _project(terms.v, h, means, 2, MODE)
         dx, other = tl.zeros_like(h), weights.gamma * rstd * of_v + weights.b
@@ -136,11 +156,16 @@ def differentiate(inputs, terms, weights, means, rstd, place, start, scalars, TI
             other += weights.c * h
         if inputs.grad_dresidual[0] is not None:
             other += _load(inputs.grad_dresidual, place, start, TILE)
-        other = activation_backward(other, terms.z, scalars.slope, MODE.activation)
+        third = terms.dy * (other * curvature(terms.z, weights.slope, MODE.activation))
+        other = activation_backward(other, terms.z, weights.slope, MODE.activation)
+        dx = activation_backward(dx, terms.x, scalars.input_slope, MODE.input_activation)
+        if MODE.curved and inputs.grad_dx[0] is not None:
+            bend = curvature(terms.x, scalars.input_slope, MODE.input_activation)
+            dx += _load(inputs.grad_dx, place, start, TILE) * bend * (of_g * scale)
         if TILE.uniform and not MODE.frozen:
             a = tl.where(tile_mask(place, start, TILE), a - means[0][:, None], 0.0)
         parameters = (tl.zeros_like(h), rstd * of_v * a)
-    return activation_backward(dx, terms.x, scalars.input_slope, MODE.input_activation), other, parameters
+    return (dx, other, third), parameters
 
 
 @triton.jit

@@ -1,22 +1,32 @@
 """Normalise and activate.
 
-    y = act(gamma * (input_act(x) + shift - mean) * rstd + beta + residual)
+    y = act((gamma * (input_act(x) + shift - mean) * rstd + beta) * (unit + scale) + residual)
 
-Groups that fit in one tile take `normalise` alone: one read, one write. Larger ones are split between programs.
-`partial_moments` (or a convolution's epilogue) describes each split, and `normalise` merges the descriptions.
+Groups that fit in one tile take `normalise` alone: one read, one write. So do those of a few tiles, which it sweeps
+twice. Larger ones are split between programs. `partial_moments` (or a convolution's epilogue) describes each split,
+and `normalise` merges the descriptions.
 
 `shift` is the bias of a convolution just before the norm. It cancels in the output, so it is never added to x. It
 belongs in the running mean only.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from ..activation import activate
+from ..activation import PRELU, activate
 from .partials import load_partials, merge_moments, span_sizes, store_fields, sum_over_batch
-from .tile import copy_parameter, load_channels, load_parameter, load_tile, locate, store_tile, tile_mask
+from .tile import (
+    copy_parameter,
+    load_by_sample,
+    load_channels,
+    load_parameter,
+    load_tile,
+    locate,
+    store_tile,
+    tile_mask,
+)
 
 
 class Scalars(NamedTuple):
@@ -24,6 +34,7 @@ class Scalars(NamedTuple):
     momentum: float
     slope: float
     input_slope: float
+    unit: float
 
 
 class Mode(NamedTuple):
@@ -33,6 +44,54 @@ class Mode(NamedTuple):
     input_activation: int
     frozen: bool
     cumulative: bool
+    curved: bool  # either activation
+
+
+class Extras(NamedTuple):
+    """The pointers of `axes.Extras`, the strides of the scale, and those of the other three."""
+
+    scale: Any
+    sample_scale: Any
+    sample_shift: Any
+    alpha: Any
+    scale_strides: Any
+    strides: Any
+
+
+@triton.jit
+def modulated(weight, offset, extras, place, start, scalars, TILE: tl.constexpr):
+    """Return gamma and beta with each sample's scale and shift in them."""
+    factor = 1.0
+    if extras.sample_scale is not None:
+        factor = scalars.unit + load_by_sample(extras.sample_scale, extras.strides.sample_scale, place, start, TILE)
+        weight = weight * factor
+    if extras.sample_shift is not None:
+        offset = tl.fma(
+            offset, factor, load_by_sample(extras.sample_shift, extras.strides.sample_shift, place, start, TILE)
+        )
+    elif extras.sample_scale is not None:
+        offset = offset * factor
+    return weight, offset
+
+
+@triton.jit
+def load_slope(extras, place, scalars, MODE: tl.constexpr):
+    if MODE.activation == PRELU:
+        return load_channels(extras.alpha, place.channel * extras.strides.alpha, place.mask, 0.0)[:, None]
+    else:
+        return scalars.slope
+
+
+@triton.jit
+def scaled_and_added(values, residual, strides, extras, place, start, scalars, TILE: tl.constexpr):
+    """Return what the activation sees, and the factor in it."""
+    factor = 1.0
+    if extras.scale is not None:
+        factor = scalars.unit + load_tile(extras.scale, extras.scale_strides, place, start, TILE)
+        values = tl.fma(values, factor, 0.0 if residual is None else load_tile(residual, strides, place, start, TILE))
+    elif residual is not None:
+        values += load_tile(residual, strides, place, start, TILE)
+    return values, factor
 
 
 @triton.jit
@@ -78,58 +137,78 @@ def _moments_on_chip(values, place, TILE: tl.constexpr):
     return merge_moments(values, 0.0, counts, place.members * TILE.depth, TILE.stack)
 
 
-@triton.jit(do_not_specialize=["batch", "tiles", "splits"])
-def partial_moments(
-    x, partials, shape, x_strides, scalars, batch, tiles, splits, TILE: tl.constexpr, MODE: tl.constexpr
-):
-    place = locate(shape, batch, tiles, TILE)
+@triton.jit
+def _swept_moments(x, strides, place, scalars, STACK: tl.constexpr, TILE: tl.constexpr, MODE: tl.constexpr):
+    """Return the moments of a program's members, over STACK rows."""
     # Welford's update in each lane, so that the loop needs no other thread.
     means = tl.zeros((TILE.rows, TILE.members), tl.float32)
     squares = tl.zeros((TILE.rows, TILE.members), tl.float32)
     seen = 0.0
     for start in range(place.first, place.last, TILE.members):
-        values = _load_input(x, x_strides, place, start, scalars, TILE, MODE)
+        values = _load_input(x, strides, place, start, scalars, TILE, MODE)
         seen += 1.0
         delta = tl.where(tile_mask(place, start, TILE), values - means, 0.0)
         means += delta * (1 / seen)
         squares += delta * (values - means)
     total = place.last - place.first
     counts = tl.cdiv(total - tl.arange(0, TILE.members), TILE.members).to(tl.float32)[None, :]
-    moments = merge_moments(means, squares, counts, total, 1)
+    if STACK > 1:
+        counts *= place.mask.to(tl.float32)[:, None]
+        total *= TILE.depth
+    return merge_moments(means, squares, counts, total, STACK)
+
+
+@triton.jit(do_not_specialize=["batch", "tiles", "splits"])
+def partial_moments(
+    x, partials, shape, x_strides, scalars, batch, tiles, splits, TILE: tl.constexpr, MODE: tl.constexpr
+):
+    place = locate(shape, batch, tiles, TILE, True)
+    moments = _swept_moments(x, x_strides, place, scalars, 1, TILE, MODE)
     store_fields(partials, place.row * splits + place.split, moments, place.mask)
 
 
 @triton.jit
-def _output(values, affine, residual, strides, place, start, scalars, TILE: tl.constexpr, MODE: tl.constexpr):
-    mean, rstd, weight, offset = affine
+def _load_affine(parameters, extras, place, start, scalars, TILE: tl.constexpr):
+    weight = load_parameter(parameters[0], place, start, 1.0, TILE)
+    offset = load_parameter(parameters[1], place, start, 0.0, TILE)
+    copy_parameter(parameters[2], offset, place, start, TILE)
+    return modulated(weight, offset, extras, place, start, scalars, TILE)
+
+
+@triton.jit
+def _output(values, affine, residual, extras, place, start, scalars, TILE: tl.constexpr, MODE: tl.constexpr):
+    mean, rstd, weight, offset, slope = affine
     values = preactivation(values, mean[:, None], weight * rstd[:, None], offset)
-    if residual is not None:
-        values += load_tile(residual, strides, place, start, TILE)
-    return activate(values, scalars.slope, MODE.activation)
+    values = scaled_and_added(values, residual[0], residual[1], extras, place, start, scalars, TILE)[0]
+    return activate(values, slope, MODE.activation)
 
 
 @triton.jit(do_not_specialize=["batch", "tiles", "count", "span"])
 def normalise(
     x, residual, y, stats, beta_copy, partials, gamma, beta, shift, running_mean, running_var, counter,
-    shape, x_strides, residual_strides, y_strides, scalars, batch, tiles, count, span,
+    scale, sample_scale, sample_shift, alpha,
+    shape, x_strides, residual_strides, scale_strides, y_strides, extra_strides, scalars, batch, tiles, count, span,
     TILE: tl.constexpr, MODE: tl.constexpr,
 ):  # fmt: skip
     """Merge each group's moments, write y and the statistics, and update batch norm's running statistics.
 
-    A group has `count` partials, each of `span` members. With none, the group is in the first tile.
+    A group has `count` partials, each of `span` members. With none, the program has the whole group.
     """
     place = locate(shape, batch, tiles, TILE)
+    extras = Extras(scale, sample_scale, sample_shift, alpha, scale_strides, extra_strides)
+    if TILE.sweeps and partials is None and not MODE.frozen:
+        mean, squares = _swept_moments(x, x_strides, place, scalars, TILE.stack, TILE, MODE)
     values = _load_input(x, x_strides, place, place.first, scalars, TILE, MODE)
-    weight = load_parameter(gamma, place, place.first, 1.0, TILE)
-    offset = load_parameter(beta, place, place.first, 0.0, TILE)
-    copy_parameter(beta_copy, offset, place, place.first, TILE)
+    weight, offset = _load_affine((gamma, beta, beta_copy), extras, place, place.first, scalars, TILE)
+    slope = load_slope(extras, place, scalars, MODE)
 
     total = place.members * TILE.depth
     if MODE.frozen:
         mean, variance = frozen_moments(running_mean, running_var, shift, place.channel, place.mask)
     else:
         if partials is None:
-            mean, squares = _moments_on_chip(values, place, TILE)
+            if not TILE.sweeps:
+                mean, squares = _moments_on_chip(values, place, TILE)
         elif not TILE.per_sample and count == 0:
             mean, squares = _moments_on_chip(values, place, TILE)
         else:
@@ -140,20 +219,16 @@ def normalise(
         variance = squares / total
 
     rstd = tl.rsqrt(variance + scalars.eps)
-    result = _output(
-        values, (mean, rstd, weight, offset), residual, residual_strides, place, place.first, scalars, TILE, MODE
-    )
+    affine, added = (mean, rstd, weight, offset, slope), (residual, residual_strides)
+    result = _output(values, affine, added, extras, place, place.first, scalars, TILE, MODE)
     store_tile(y, y_strides, place, place.first, result, TILE)
-    if MODE.frozen or partials is not None:
+    if MODE.frozen or TILE.sweeps or partials is not None:
         for start in range(place.first + TILE.members, place.last, TILE.members):
-            values = _load_input(x, x_strides, place, start, scalars, TILE, MODE)
+            values, here = _load_input(x, x_strides, place, start, scalars, TILE, MODE), affine
             if TILE.elementwise:
-                weight = load_parameter(gamma, place, start, 1.0, TILE)
-                offset = load_parameter(beta, place, start, 0.0, TILE)
-                copy_parameter(beta_copy, offset, place, start, TILE)
-            result = _output(
-                values, (mean, rstd, weight, offset), residual, residual_strides, place, start, scalars, TILE, MODE
-            )
+                later = _load_affine((gamma, beta, beta_copy), extras, place, start, scalars, TILE)
+                here = (mean, rstd, later[0], later[1], slope)
+            result = _output(values, here, added, extras, place, start, scalars, TILE, MODE)
             store_tile(y, y_strides, place, start, result, TILE)
 
     if place.split == 0:

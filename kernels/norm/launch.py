@@ -5,18 +5,22 @@ Both backends leave the same `stats`: each group's mean and variance, as float32
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..layout import META, norm_result
+from ..._activations import PRELU, is_curved
+from ..layout import META, empty, floats, norm_result
 from ..runtime.builder import Builder
 from ..runtime.device import Gpu
-from ..settings import Norm, NormGradients
+from ..settings import MAX_COUNT, Norm, NormGradients
 from . import on_cuda, on_triton
-from .axes import axes_of
+from .axes import Extras, axes_of
 from .maps import folded, mapped
+from .partition import variant_of
 from .tiling import ROOMY
 
 Gradients = tuple[Tensor | None, ...]
+_aten = torch.ops.aten
 
 
 def readable(steps: Builder, norm: Norm, x: Tensor, *others: Tensor | None) -> list[Any]:
@@ -35,8 +39,7 @@ def readable(steps: Builder, norm: Norm, x: Tensor, *others: Tensor | None) -> l
 def runs_on_cuda(gpu: Gpu, norm: Norm, x: Tensor) -> bool:
     """Settle a backend of "any", which is left open where x's shape is symbolic or x is a convolution's output."""
     if norm.backend == "any":
-        variant = on_cuda.variant_of(norm.upsampled, norm.maps)
-        return on_cuda.should_win(gpu, norm, x) and not on_cuda.obstacle(gpu, x.dtype, variant)
+        return on_cuda.should_win(gpu, norm, x) and not on_cuda.obstacle(gpu, x.dtype, variant_of(norm))
     return norm.backend != "triton"
 
 
@@ -45,41 +48,88 @@ def backward_is_on_chip(gpu: Gpu, norm: Norm, x: Tensor, dy: Tensor) -> bool:
     return runs_on_cuda(gpu, norm, x) or on_triton.tiled(gpu, norm, ROOMY, x=x, dy=dy)[0].on_chip
 
 
+def _by_sample(steps: Builder, values: Tensor | None) -> Tensor | None:
+    """Return a modulation with each sample's values together, as a chunk of a linear layer's output has them."""
+    if values is None or (values[0].is_contiguous() and len(values) * values.stride(0) <= MAX_COUNT):
+        return values
+    return steps.copy(values, empty(values.shape, values.dtype))
+
+
+def _operands(
+    steps: Builder, norm: Norm, x: Tensor, residual: Any, scale: Any, alpha: Any, *grads: Tensor | None
+) -> list[Any]:
+    """Return x, the residual of its shape, the extras and `grads`, as the kernels can read them."""
+    by_sample: tuple[Any, Any] = None, None
+    if norm.modulation == "sample":
+        by_sample, residual, scale = (_by_sample(steps, scale), _by_sample(steps, residual)), None, None
+    x, residual, scale, *others = readable(steps, norm, x, residual, scale, *grads)
+    return [x, residual, Extras(scale, *by_sample, steps.contiguous(alpha)), *others]
+
+
+def _total(steps: Builder, values: Tensor, alpha: Tensor) -> Tensor:
+    """Return alpha's gradient from its summands, whose second axis is the channels."""
+    axes = tuple(axis for axis in range(values.dim()) if axis != 1 or alpha.numel() == 1)
+    shape = () if alpha.numel() == 1 else alpha.shape
+    total = steps.call(_aten.sum.dim_IntList, values, axes, dtype=torch.float32, like=lambda: floats(*shape))
+    return steps.cast(total, alpha.dtype).view(alpha.shape)
+
+
 def norm_forward(
-    steps: Builder, norm: Norm, x: Tensor, residual: Tensor | None, *vectors: Tensor | None
-) -> tuple[Tensor, Tensor]:
+    steps: Builder, norm: Norm, x: Tensor, residual: Tensor | None, scale: Tensor | None, alpha: Tensor | None,
+    *vectors: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Return y and `stats`. `vectors` are gamma, beta, shift, the running mean and variance, and the counter."""
-    x, residual = readable(steps, norm, x, residual)
+    norm = norm.for_kernels
+    x, residual, extras = _operands(steps, norm, x, residual, scale, alpha)
     if runs_on_cuda(steps.gpu, norm, x):
-        return on_cuda.norm_forward(steps, norm, x, residual, *vectors)
-    y, stats = on_triton.norm_forward(steps, norm, x, residual, *vectors)
+        return on_cuda.norm_forward(steps, norm, x, residual, *vectors, extras=extras)
+    y, stats = on_triton.norm_forward(steps, norm, x, residual, *vectors, extras=extras)
     return mapped(steps, norm, y), stats
 
 
 def norm_backward(
-    steps: Builder, norm: Norm, needs: NormGradients, stats: Tensor, x: Tensor, residual: Tensor | None, dy: Tensor,
-    *vectors: Tensor | None,
+    steps: Builder, norm: Norm, needs: NormGradients, stats: Tensor | None, x: Tensor, residual: Tensor | None,
+    scale: Tensor | None, alpha: Any, dy: Tensor, *vectors: Tensor | None,
 ) -> Gradients:  # fmt: skip
     """Return the gradients in the order of `needs`. `vectors` are gamma, beta and shift."""
-    x, residual = readable(steps, norm, x, residual)
+    norm = norm.for_kernels
+    (x,) = readable(steps, norm, x)
     backend = on_cuda if runs_on_cuda(steps.gpu, norm, x) else on_triton
-    if backend is on_triton or not norm.maps:
-        x, residual, dy = readable(steps, norm, x, residual, folded(steps, norm, x, dy))
-    return backend.norm_backward(steps, norm, needs, stats, x, residual, dy, *vectors)
+    if backend is on_cuda and norm.maps:
+        x, residual, extras = _operands(steps, norm, x, residual, scale, alpha)
+    else:
+        x, residual, extras, dy = _operands(steps, norm, x, residual, scale, alpha, folded(steps, norm, x, dy))
+    *others, alpha_sums = backend.norm_backward(steps, norm, needs, stats, x, residual, dy, *vectors, extras=extras)
+    return *others, None if alpha_sums is None else _total(steps, alpha_sums, alpha)
 
 
 def norm_second(
-    steps: Builder, norm: Norm, needs: NormGradients, stats: Tensor, x: Tensor, residual: Tensor | None, dy: Tensor,
-    gamma: Tensor | None, beta: Tensor | None, shift: Tensor | None, *grads: Tensor | None,
+    steps: Builder, norm: Norm, needs: NormGradients, stats: Any, x: Tensor, residual: Tensor | None, alpha: Any,
+    dy: Tensor, gamma: Tensor | None, beta: Tensor | None, shift: Tensor | None, *grads: Tensor | None,
 ) -> Gradients:  # fmt: skip
-    """Return the gradients of backward's inputs. `grads` are those of dx, dgamma, dbeta and dresidual."""
-    x, residual, dy, grad_dx, grad_dresidual = readable(
-        steps, norm, x, residual, folded(steps, norm, x, dy), grads[0], grads[3]
+    """Return the gradients of backward's inputs. `grads` are those of dx, dgamma, dbeta and dresidual.
+
+    Only a curved activation gives the residual one.
+    """
+    maps, norm, curved = norm.for_kernels, norm.for_kernels.unmapped, is_curved(norm.activation)
+    x, residual, extras, dy, grad_dx, grad_dresidual = _operands(
+        steps, norm, x, residual, None, alpha, folded(steps, maps, x, dy), grads[0], grads[3]
     )
     second = on_triton.SecondOrder(grad_dx, steps.contiguous(grads[1]), steps.contiguous(grads[2]), grad_dresidual)
-    given = (steps, norm.unmapped, needs, stats, x, residual, dy, gamma, beta, shift)
-    if norm.kind != "group" and runs_on_cuda(steps.gpu, norm, x):
-        *others, to_dy = on_cuda.norm_second(*given, *second)
+    onward = NormGradients(needs.dx, needs.dgamma, needs.dbeta, False, False)
+    bends = (curved and (any(onward) or needs.dscale)) or (norm.activation == PRELU and needs.dalpha)
+    given = (steps, norm, needs._replace(dscale=bends, dalpha=False), stats, x, residual, dy, gamma, beta, shift)
+    if norm.kind != "group" and not norm.wide and runs_on_cuda(steps.gpu, norm, x):
+        *direct, to_shift, to_dy, bent, _ = on_cuda.norm_second(*given, *second, extras=extras)
     else:
-        *others, to_dy = on_triton.norm_backward(*given, second=second)
-    return *others, mapped(steps, norm, to_dy)
+        *direct, to_shift, to_dy, bent, _ = on_triton.norm_backward(*given, extras=extras, second=second)
+    bent_values: Any = bent
+    if curved and any(onward):
+        through = norm._replace(activation=None)
+        more = norm_backward(steps, through, onward, stats, x, None, None, None, bent_values, gamma, beta, None)
+        for total, term in zip(direct, more, strict=False):
+            if total is not None:
+                steps.call(_aten.add_.Tensor, total, term)
+    to_residual = steps.cast(bent_values, residual.dtype) if needs.dscale else None
+    to_alpha = _total(steps, bent_values, alpha) if needs.dalpha else None
+    return *direct, to_shift, mapped(steps, maps, to_dy), to_residual, to_alpha

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from triton import cdiv
 
+from ..._activations import is_curved
 from ..layout import META, beta_for_backward, beta_in, floats, norm_gradients, norm_result, norm_stats
 from ..runtime.builder import Builder
 from ..runtime.device import Gpu
 from ..runtime.launch import Launch
 from ..settings import ACTIVATIONS, Norm, NormGradients
 from . import backward, forward
-from .axes import axes_of
+from .axes import NO_EXTRAS, Extras, axes_of
 from .partials import merge_partials
 from .tiling import CRAMPED, ROOMY, THIN, TIGHT, Room, Tiling, choose_tiling, column_programs
 
@@ -21,16 +22,17 @@ class BatchBlock(NamedTuple):
     samples: int
 
 
-_BATCH_BLOCK = BatchBlock(channels=16, samples=64)
+_BATCH_BLOCK, _MODULATED_BLOCK = BatchBlock(channels=16, samples=64), BatchBlock(channels=32, samples=16)
 
 
 def scalars_of(norm: Norm) -> forward.Scalars:
-    return forward.Scalars(norm.eps, norm.momentum or 0.0, norm.slope, norm.input_slope)
+    return forward.Scalars(norm.eps, norm.momentum or 0.0, norm.slope, norm.input_slope, norm.unit)
 
 
 def mode_of(norm: Norm) -> forward.Mode:
     activations = map(ACTIVATIONS.index, (norm.activation, norm.input_activation))
-    return forward.Mode(*activations, norm.frozen, norm.momentum is None)  # type: ignore[call-arg, arg-type]
+    curved = is_curved(norm.activation) or is_curved(norm.input_activation)
+    return forward.Mode(*activations, norm.frozen, norm.momentum is None, curved)  # type: ignore[call-arg, arg-type]
 
 
 def tiled(gpu: Gpu, norm: Norm, room: Room, **tensors: Any) -> tuple[Tiling, dict[str, Any]]:
@@ -81,23 +83,28 @@ def reduced(
     return _merged(steps, tiling, partials, fields, kernel is forward.partial_moments, to_one)
 
 
+def _forward_room(norm: Norm) -> Room:
+    return TIGHT if norm.modulation == "pixel" or (norm.modulation and norm.kind == "layer") else ROOMY
+
+
 def norm_forward(
     steps: Builder, norm: Norm, x: Tensor, residual: Tensor | None, *vectors: Tensor | None,
-    moments: Tensor | None = None,
+    moments: Tensor | None = None, extras: Extras = NO_EXTRAS,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Return y and `stats`. A convolution may supply the partial `moments`, as [groups, partials, 3]."""
     y, partials = norm_result(norm, x, META), Partials()
-    tiling, settings = tiled(steps.gpu, norm, ROOMY, x=x, residual=residual, y=y)
+    tiling, settings = tiled(steps.gpu, norm, _forward_room(norm), x=x, residual=residual, scale=extras.scale, y=y)
     if moments is not None:
         partials = _merged(steps, tiling, Partials(moments, moments.shape[1], None), 2, True)
     elif not (norm.frozen or tiling.always_on_chip):
         partials = reduced(steps, tiling, settings, forward.partial_moments, x)
     normalise = Launch(
         forward.normalise, steps.gpu, tiling.programs, resident=int(norm.frozen and tiling.tile.vector == 1),
-        **settings, count=partials.per_group, span=partials.span,
+        **settings, count=partials.per_group, span=partials.span, extra_strides=extras.strides,
     )  # fmt: skip
     stats = norm_stats(norm, x.shape, vectors[1])
-    steps.launch(normalise, x, residual, y, stats, beta_in(norm, stats, vectors[1]), partials.tensor, *vectors)
+    beta_copy = beta_in(norm, stats, vectors[1])
+    steps.launch(normalise, x, residual, y, stats, beta_copy, partials.tensor, *vectors, *extras)
     shift, running_mean, running_var = vectors[2:5]
     if running_mean is not None and norm.kind == "instance" and not norm.frozen:
         programs = cdiv(tiling.shape.channels, _BATCH_BLOCK.channels)
@@ -117,63 +124,81 @@ class SecondOrder(NamedTuple):
 
 
 def _backward_tiling(
-    gpu: Gpu, norm: Norm, x: Tensor, residual: Tensor | None, dy: Tensor, second: SecondOrder | None
+    gpu: Gpu, norm: Norm, x: Tensor, residual: Tensor | None, dy: Tensor, second: SecondOrder | None, extras: Extras
 ) -> tuple[Tiling, dict[str, Any]]:
     grad_dx, grad_dgamma, _, grad_dresidual = second or SecondOrder()
     room = THIN if second else TIGHT if residual is not None or norm.kind == "layer" else ROOMY
-    if norm.kind == "layer" and (grad_dgamma is not None or axes_of(norm, [x, dy]).channels > 1):
+    if norm.kind == "layer" and (grad_dgamma is not None or axes_of(norm, [x, dy]).channels > 1 or norm.modulation):
+        room = CRAMPED
+    elif norm.modulation == "pixel":
         room = CRAMPED
     out = norm_result(norm, x, META)
     tiling, settings = tiled(
-        gpu, norm, room, x=x, residual=residual, dy=dy, grad_dx=grad_dx, grad_dresidual=grad_dresidual, out=out
-    )
+        gpu, norm, room, x=x, residual=residual, scale=extras.scale, dy=dy, grad_dx=grad_dx,
+        grad_dresidual=grad_dresidual, out=out,
+    )  # fmt: skip
     fields = 2 if not second else 5 if tiling.tile.uniform or grad_dgamma is None else 7
-    return tiling, settings | {"FIELDS": fields, "resident": int(fields == 7)}
+    return tiling, settings | {"FIELDS": fields, "resident": int(fields == 7), "extra_strides": extras.strides}
 
 
 def backward_sums(
     steps: Builder, norm: Norm, stats: Tensor, x: Tensor, dy: Tensor, gamma: Tensor | None, beta: Tensor | None
 ) -> Any:
     """Add the first derivative's reduction alone, and return the sums as [groups, 2]."""
-    tiling, settings = _backward_tiling(steps.gpu, norm, x, None, dy, None)
-    inputs = (x, None, dy, stats, gamma, beta_for_backward(norm, stats, beta), None, None)
+    tiling, settings = _backward_tiling(steps.gpu, norm, x, None, dy, None, NO_EXTRAS)
+    inputs = (x, None, dy, stats, gamma, beta_for_backward(norm, stats, beta), *NO_EXTRAS, None, None)
     return reduced(steps, tiling, settings, backward.partial_sums, *inputs, to_one=True).tensor
 
 
 def norm_backward(
-    steps: Builder, norm: Norm, needs: NormGradients, stats: Tensor, x: Tensor, residual: Tensor | None, dy: Tensor,
-    gamma: Tensor | None, beta: Tensor | None, shift: Tensor | None, *,
+    steps: Builder, norm: Norm, needs: NormGradients, stats: Any, x: Tensor, residual: Tensor | None, dy: Tensor,
+    gamma: Tensor | None, beta: Tensor | None, shift: Tensor | None, *, extras: Extras = NO_EXTRAS,
     second: SecondOrder | None = None, sums: Tensor | None = None, means: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
-    """Add either derivative. A rank of a process group supplies its own `sums`, and the `means` over all ranks."""
-    tiling, settings = _backward_tiling(steps.gpu, norm, x, residual, dy, second)
-    inputs = (x, residual, dy, stats, gamma, beta_for_backward(norm, stats, beta), *(second or SecondOrder()))
-    results = norm_gradients(norm, needs, META, x, gamma, beta, shift, dy if second else residual)
-    parameters = needs.dgamma or needs.dbeta
-    from_sums = tiling.tile.uniform and not second  # The groups' sums are the parameters' gradients.
+    """Add either derivative. Alpha's gradient is left as sums of [any, channels].
+
+    A rank of a process group supplies its own `sums`, and the `means` over all ranks.
+    """
+    tiling, settings = _backward_tiling(steps.gpu, norm, x, residual, dy, second, extras)
+    beta = beta_for_backward(norm, stats, beta)
+    inputs = (x, residual, dy, stats, gamma, beta, *extras, *(second or SecondOrder()))
+    by_sample = norm.modulation == "sample"
+    others = (
+        (dy, dy) if second else (extras.sample_shift, extras.sample_scale) if by_sample else (residual, extras.scale)
+    )
+    *results, _ = norm_gradients(norm, needs._replace(dalpha=False), META, x, gamma, beta, shift, *others)
+    dx, dgamma, dbeta, dshift, dother, dthird = results
+    parameters = needs.dgamma or needs.dbeta or (by_sample and (needs.dother or needs.dscale))
+    from_sums = tiling.tile.uniform and not second and not by_sample  # The groups' sums are the parameters' gradients.
     partials = Partials(sums, int(sums is not None))
     if sums is None and not tiling.always_on_chip and (not norm.frozen or (from_sums and (parameters or needs.dshift))):
-        partials = reduced(steps, tiling, settings, backward.partial_sums, *inputs[:8])
+        partials = reduced(steps, tiling, settings, backward.partial_sums, *inputs[:12])
 
-    programs, iterations, param_partials = tiling.programs, 0, None
-    if from_sums and not (needs.dx or needs.dother):
-        programs, settings = tiling.row_tiles, settings | {"tiles": 1}
+    programs, iterations, splits, param_partials = tiling.programs, 0, tiling.splits, None
+    if from_sums and not (needs.dx or needs.dother or needs.dscale or needs.dalpha):
+        programs, settings = tiling.row_tiles, settings | {"tiles": tiling.tiles if tiling.tile.sweeps else 1}
+    samples, size = tiling.batch if by_sample else 1, tiling.shape.channels
     if parameters and (tiling.always_on_chip or not from_sums):
-        size = tiling.shape.channels
-        count = tiling.splits * tiling.rows // size
+        count = tiling.splits * tiling.rows // size // samples
         if tiling.tile.elementwise:
-            (iterations, count, programs), size = column_programs(steps.gpu, tiling), size * tiling.shape.plane
-        param_partials = floats(count, size, 2)
-    dx, dgamma, dbeta, dshift, dother = results
+            iterations, count, programs = column_programs(steps.gpu, tiling, samples)
+            size, splits = tiling.tile.depth * tiling.shape.plane, cdiv(tiling.members, tiling.tile.members)
+        param_partials = floats(count, samples * size, 2)
+    alpha_sums = floats(splits * tiling.batch if tiling.tile.per_sample else splits, tiling.shape.channels)
+    written = (dx, *((None, None) if by_sample else (dother, dthird)))
     direct = (dgamma, dbeta) if param_partials is None else (None, None)
     gradients = Launch(
         backward.gradients, steps.gpu, programs, **settings, count=partials.per_group, iterations=iterations
     )
-    steps.launch(gradients, *inputs, partials.tensor, means, dx, dother, *direct, dshift, param_partials)
+    steps.launch(
+        gradients, *inputs, partials.tensor, means, *written, *direct, dshift, param_partials,
+        alpha_sums if needs.dalpha else None,
+    )  # fmt: skip
     if param_partials is not None:
-        programs = cdiv(size, _BATCH_BLOCK.channels)
-        add_up = Launch(
-            backward.sum_parameters, steps.gpu, programs, warps=4, size=size, count=count, BLOCK=_BATCH_BLOCK
+        kernel, block = (
+            (backward.sum_modulated, _MODULATED_BLOCK) if by_sample else (backward.sum_parameters, _BATCH_BLOCK)
         )
-        steps.launch(add_up, param_partials, dgamma, dbeta)
-    return results
+        settings |= {"warps": 4, "resident": 0, "size": size, "count": count, "BLOCK": block}
+        tensors = (gamma, beta, extras.sample_scale, dgamma, dbeta, dthird, dother) if by_sample else (dgamma, dbeta)
+        steps.launch(Launch(kernel, steps.gpu, cdiv(size, block.channels), **settings), param_partials, *tensors)
+    return *results, alpha_sums if needs.dalpha else None

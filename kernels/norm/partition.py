@@ -9,9 +9,12 @@ the reduction to the write. If the GPU cannot hold every team at once, they come
 
 Group norm is instance norm whose totals are then merged over *depth* channels. Its tiles hold whole groups of them, and
 may leave some slots empty.
+
+While a block reduces, it *prefetches* into the L2 the first iterations of the tile that is stashed a wave later.
 """
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..runtime.device import Gpu
@@ -24,8 +27,11 @@ _SCRATCH_BYTES = (
 _WARP, _THREADS, _MAX_THREADS = 32, 256, 512
 _SECTOR, _LINE = 32, 128  # bytes: the least that memory moves, and what a warp moves best
 _ITERATIONS = 4  # over which a thread's slice of the reduction is spread, where a group is that long
-# Where values do not fit: the iterations kept at a time, and the blocks to a multiprocessor.
+# Where values do not fit: the iterations kept at a time, and the most blocks to a multiprocessor.
 _STREAMED_ITERATIONS, _STREAMING_BLOCKS = 8, 4
+_RESERVED_BYTES, _MAX_RESIDENT = 1024, 32  # of shared memory for each block; blocks on a multiprocessor
+_ALTERNATING = 3  # With this many blocks on a multiprocessor, the others' loads cover one's reduction.
+_CACHE_SHARE = 4  # A quarter of the L2 is 97 KB for each of an H100's multiprocessors, or 4 µs of its memory.
 _TOTAL_BYTES = 16  # of what a block tells its team about one group
 _QUICK = 16384  # values that one block gets through in about the time of a barrier across the grid
 
@@ -56,6 +62,8 @@ class Partition(NamedTuple):
     depth: int
     reduces: bool
     stashed: int
+    ahead: int
+    prefetched: int
 
     @property
     def on_chip(self) -> bool:
@@ -118,9 +126,13 @@ def _scratch_bytes(block: _Block, across: int, fast: bool, fields: int) -> int:
 
 
 def _teams(
-    gpu: Gpu, blocks: list[_Block], vector: int, room: int, group_bytes: int, reduces: bool
-) -> tuple[_Block, int, int, int]:
-    """Choose the block, the most blocks in a team, the iterations kept on chip, and the waves. `room` is in vectors."""
+    gpu: Gpu, blocks: list[_Block], vector: int, room: int, group_bytes: int, reduces: bool,
+    resident: Callable[[_Block, int], int],
+) -> tuple[_Block, int, int, int]:  # fmt: skip
+    """Choose the block, the most blocks in a team, the iterations kept on chip, and the waves.
+
+    `room` is in vectors. `resident` counts the blocks on a multiprocessor, given the iterations that each keeps.
+    """
     widest, narrowest = blocks[0], blocks[-1]
     if not reduces:
         kept = min(_ITERATIONS, room // (widest.slots * widest.lanes))
@@ -139,8 +151,9 @@ def _teams(
             team = gpu.processors // _cdiv(block.tiles, waves)
             if team <= sociable or block is narrowest:
                 return block, max(needed, min(team, sociable)), most, waves
-    kept = min(_STREAMED_ITERATIONS, room // _STREAMING_BLOCKS // (widest.slots * widest.lanes)) or 1
-    return widest, max(2, min(sociable, _STREAMING_BLOCKS * gpu.processors // widest.tiles)), kept, 1
+    together = min(_STREAMING_BLOCKS, resident(widest, 1))
+    kept = max(n for n in range(1, _STREAMED_ITERATIONS + 1) if n == 1 or resident(widest, n) >= together)
+    return widest, max(2, min(sociable, resident(widest, kept) * gpu.processors // widest.tiles)), kept, 1
 
 
 def reciprocal(divisor: int) -> tuple[int, int]:
@@ -149,17 +162,25 @@ def reciprocal(divisor: int) -> tuple[int, int]:
     return _cdiv(1 << shift, divisor), shift
 
 
+def variant_of(norm: Norm, second: bool = False) -> str:
+    """Return the name of the build that has this norm's kernels."""
+    last = "second" if second else "upsampled" if norm.upsampled else "reflected" if norm.maps else ""
+    return last if norm.is_plain else f"general-{last}" if last else "general"
+
+
 def holds_groups(depth: int) -> bool:
     """Return whether a tile can hold a group of this many channels, in any layout and dtype."""
     return depth <= _WARP or (depth <= 2 * _WARP and depth % 2 == 0) or (depth <= 4 * _WARP and depth % 4 == 0)
 
 
 def make_partition(
-    gpu: Gpu, axes: Axes, norm: Norm, element_size: int, stashed: int, reduces: bool, fields: int = 4
-) -> Partition:
+    gpu: Gpu, axes: Axes, norm: Norm, element_size: int, stashed: int, reduces: bool, fields: int = 4,
+    most_threads: Sequence[int] = (_MAX_THREADS,) * 3,
+) -> Partition:  # fmt: skip
     """Partition a norm's work for this GPU.
 
-    The first of `axes.strides` are the result's. `stashed` tensors pass through shared memory.
+    The first of `axes.strides` are the result's. `stashed` tensors pass through shared memory. `most_threads` fit on a
+    multiprocessor, by the registers of the kernels for scalars, for vectors along planes, and across channels.
     """
     fast, full, per_sample = axes.channels_fast, 16 // element_size, norm.kind != "batch"
     depth = axes.channels // norm.size if norm.kind == "group" else 1
@@ -172,10 +193,25 @@ def make_partition(
     scratch = max(_SCRATCH_BYTES, _scratch_bytes(blocks[0], vector if fast else 1, fast, fields))
     room = (gpu.shared_bytes - scratch) // (stashed * vector * element_size)
     group_bytes = members * (1 if fast else vector) * element_size
-    block, team, kept, waves = _teams(gpu, blocks, vector, room, group_bytes, reduces)
+
+    def iteration_bytes(block: _Block) -> int:
+        return block.slots * block.lanes * stashed * vector * element_size
+
+    def resident(block: _Block, kept: int) -> int:
+        shared = _scratch_bytes(block, vector if fast else 1, fast, fields) + kept * iteration_bytes(block)
+        by_registers = most_threads[0 if vector == 1 else 1 + fast] // (block.slots * block.lanes)
+        return min(_MAX_RESIDENT, by_registers, (gpu.shared_bytes + _RESERVED_BYTES) // (shared + _RESERVED_BYTES))
+
+    block, team, kept, waves = _teams(gpu, blocks, vector, room, group_bytes, reduces, resident)
     iterations = _cdiv(block.iterations, team)
+    team, teams, kept = _cdiv(block.iterations, iterations), _cdiv(block.tiles, waves), min(kept, iterations)
+    together = 1 if waves > 1 else max(1, resident(block, kept))
+    ahead = teams if waves > 1 else together * gpu.processors if team == 1 else 0
+    ahead = ahead if ahead < block.tiles else 0
+    prefetches = reduces and together < _ALTERNATING and (ahead or kept < iterations)
+    prefetched = min(kept, _cdiv(gpu.cache_bytes // _CACHE_SHARE, together * iteration_bytes(block))) * bool(prefetches)
     return Partition(
         vector, fast, per_sample, axes.batch, axes.channels, axes.plane, units, units_per_sample, members,
-        run, *reciprocal(run), _bits(block.slots), _bits(block.lanes), iterations, min(kept, iterations),
-        _cdiv(block.iterations, iterations), _cdiv(block.tiles, waves), waves, block.units, depth, reduces, stashed,
+        run, *reciprocal(run), _bits(block.slots), _bits(block.lanes), iterations, kept,
+        team, teams, waves, block.units, depth, reduces, stashed, ahead, prefetched,
     )  # fmt: skip

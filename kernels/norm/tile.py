@@ -27,6 +27,7 @@ class Tile(NamedTuple):
     stack: int  # rows of a tile that make one whole group; 1 where groups are split
     elementwise: bool  # gamma and beta differ along a row, as layer norm's do
     uniform: bool  # one gamma serves a whole group
+    sweeps: bool  # a program owns whole groups of several tiles, and reads them again from the L2
 
 
 class Shape(NamedTuple):
@@ -83,10 +84,12 @@ def place_at(row_tile, split, shape, batch, tiles, TILE: tl.constexpr):
 
 
 @triton.jit
-def locate(shape, batch, tiles, TILE: tl.constexpr):
+def locate(shape, batch, tiles, TILE: tl.constexpr, REVERSE: tl.constexpr = False):
+    """The reduction goes in REVERSE, so that the last pass begins with what is still in the L2."""
+    program = tl.num_programs(0) - 1 - tl.program_id(0) if REVERSE else tl.program_id(0)
     # Neighbouring programs take neighbouring rows, which share cache lines in channels_last.
     row_tiles = count_row_tiles(shape, batch, TILE)
-    return place_at(tl.program_id(0) % row_tiles, tl.program_id(0) // row_tiles, shape, batch, tiles, TILE)
+    return place_at(program % row_tiles, program // row_tiles, shape, batch, tiles, TILE)
 
 
 @triton.jit
@@ -147,14 +150,25 @@ def load_parameter(parameter, place, start, DEFAULT: tl.constexpr, TILE: tl.cons
 
 
 @triton.jit
+def load_by_sample(values, stride, place, start, TILE: tl.constexpr):
+    """As `load_parameter`, where each sample has its own. Layer norm's tokens are then its channels."""
+    first = (place.row // place.channels * stride)[:, None]
+    if TILE.elementwise:
+        member = start + tl.arange(0, TILE.members)[None, :]
+        return load_channels(values, first + member, tile_mask(place, start, TILE), 0.0)
+    else:
+        return load_channels(values, first + place.channel[:, None], place.mask[:, None], 0.0)
+
+
+@triton.jit
 def copy_parameter(copy, values, place, start, TILE: tl.constexpr):
     """Store what `load_parameter` gave, from the rows of the first sample."""
     if copy is not None:
-        first_sample = (place.mask & (place.row < place.channels))[:, None]
+        rows = TILE.depth if TILE.elementwise else place.channels
+        first_sample = (place.mask & (place.row < rows))[:, None]
         if TILE.elementwise:
             member = start + tl.arange(0, TILE.members)[None, :]
-            tl.store(
-                copy + place.channel[:, None] * place.plane + member, values, first_sample & (member < place.members)
-            )
+            index = place.channel[:, None] * place.plane + member
+            tl.store(copy + index, values, first_sample & (member < place.members))
         else:
             tl.store(copy + place.channel[:, None], values, first_sample & (start == 0))

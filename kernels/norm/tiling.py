@@ -15,6 +15,7 @@ _MAX_WARPS = 16
 _SECTOR = 32  # bytes: the least that memory moves
 _WIDEST = 32  # channels per tile in channels_last
 _SAMPLES = 4  # per tile where layer norm is split, which then share one read of gamma and beta
+_SWEPT_SHARE = 3 / 8  # of a multiprocessor's L2, for x in one program. Backward has dy too, and forward two programs.
 _PROGRAMS_PER_SM = 4  # as many as are resident at once: a program's set-up costs as much as two tiles
 
 
@@ -42,7 +43,7 @@ class Tiling(NamedTuple):
     row_tiles: int
     splits: int  # programs that share a row
     tiles: int  # per program
-    always_on_chip: bool  # at any batch size
+    always_on_chip: bool  # or in the L2: at any batch size, a program has whole groups
 
     @property
     def on_chip(self) -> bool:
@@ -62,16 +63,24 @@ def choose_tiling(gpu: Gpu, norm: Norm, axes: Axes, element_size: int, room: Roo
     shape, fast = Shape(axes.channels, axes.plane), axes.channels_fast
     per_sample, elementwise = norm.kind != "batch", norm.kind == "layer"
     depth = axes.channels // norm.size if norm.kind == "group" else axes.channels if elementwise else 1
+    by_sample = elementwise and norm.modulation == "sample"
+    depth, fast = (1, False) if by_sample else (depth, fast)
     slow_strides = [n for s in axes.strides if s for n in (s.sample, s.position if fast else s.channel)]
     vector = math.gcd(16 // element_size, shape.channels if fast else shape.plane, *slow_strides)
 
     whole = _whole_groups(shape, depth, fast, element_size, room) if per_sample else None
+    swept = (
+        None if whole or elementwise or not per_sample else _swept_groups(gpu, shape, depth, fast, element_size, room)
+    )
+    whole = whole or swept
     tile_rows, tile_members = whole or _split_tile(norm, shape, depth, fast, room.split)
+    if by_sample:  # A tile keeps to one sample.
+        tile_rows = math.gcd(tile_rows, shape.channels)
     stack = next_power_of_2(depth) if whole else 1
     padded_depth = stack if whole else cdiv(depth, tile_rows) * tile_rows if elementwise and depth > 1 else depth
     tile = Tile(
         tile_rows, tile_members, min(512, cdiv(1024, tile_rows)), vector, fast, per_sample,
-        depth, padded_depth, stack, elementwise, uniform=depth == 1 and not elementwise,
+        depth, padded_depth, stack, elementwise, uniform=depth == 1 and not elementwise, sweeps=swept is not None,
     )  # fmt: skip
     values_per_warp = int(_VALUES_PER_WARP * TILES[norm.tiles]) * room.split // ROOMY.split
     warps = min(max(tile_rows * tile_members // values_per_warp, 1), _MAX_WARPS)
@@ -79,7 +88,7 @@ def choose_tiling(gpu: Gpu, norm: Norm, axes: Axes, element_size: int, room: Roo
     rows = axes.batch * shape.channels if per_sample else shape.channels
     members = shape.plane if per_sample else axes.batch * shape.plane
     row_tiles, member_tiles = cdiv(rows // depth * padded_depth, tile.rows), cdiv(members, tile.members)
-    splits = min(member_tiles, max(1, _PROGRAMS_PER_SM * gpu.processors // row_tiles))
+    splits = 1 if whole else min(member_tiles, max(1, _PROGRAMS_PER_SM * gpu.processors // row_tiles))
     mergeable = tile.partials // depth
     if row_tiles * mergeable >= 1.5 * gpu.processors:
         splits = min(splits, mergeable)  # The GPU is full without a launch that only merges.
@@ -88,10 +97,13 @@ def choose_tiling(gpu: Gpu, norm: Norm, axes: Axes, element_size: int, room: Roo
     return Tiling(tile, shape, axes.batch, warps, rows, members, row_tiles, splits, tiles, whole is not None)
 
 
-def column_programs(gpu: Gpu, tiling: Tiling) -> tuple[int, int, int]:
-    """Return layer norm's iterations per program, its programs per tile of gamma, and its programs in all."""
+def column_programs(gpu: Gpu, tiling: Tiling, samples: int) -> tuple[int, int, int]:
+    """Return layer norm's iterations per program, its programs per tile of gamma, and its programs in all.
+
+    That many `samples` have a gamma of their own.
+    """
     period = cdiv(tiling.tile.padded_depth, tiling.tile.rows)
-    steps, columns = tiling.row_tiles // period, period * cdiv(tiling.members, tiling.tile.members)
+    steps, columns = tiling.row_tiles // period // samples, samples * period * cdiv(tiling.members, tiling.tile.members)
     # Each program writes as many sums as it holds gammas, so fewer programs are better than in the other norms.
     iterations = cdiv(steps, max(1, _MAX_WARPS // tiling.warps * gpu.processors // columns))
     return iterations, cdiv(steps, iterations), cdiv(steps, iterations) * columns
@@ -106,6 +118,20 @@ def _whole_groups(shape: Shape, depth: int, fast: bool, element_size: int, room:
         wanted = max(2, min(wanted, room.whole // members)) if room.thin else wanted
         rows = max(rows, min(wanted, next_power_of_2(shape.channels)))
     return (rows, members) if rows * members <= room.whole else None
+
+
+def _swept_groups(
+    gpu: Gpu, shape: Shape, depth: int, fast: bool, element_size: int, room: Room
+) -> tuple[int, int] | None:
+    """Return the tile of a program that sweeps whole groups twice, or None if they would have left the L2 by then."""
+    rows = stack = next_power_of_2(depth)
+    if fast:
+        rows = max(rows, min(_SECTOR // element_size, next_power_of_2(shape.channels)))
+    members = 2 * room.split // rows
+    if members < _SECTOR or (fast and stack != depth):  # Dead rows would break up its vectors.
+        return None
+    fits = rows // stack * depth * shape.plane * element_size <= _SWEPT_SHARE * gpu.cache_bytes
+    return (rows, min(members, next_power_of_2(shape.plane))) if fits else None
 
 
 def _split_tile(norm: Norm, shape: Shape, depth: int, fast: bool, values: int) -> tuple[int, int]:

@@ -127,6 +127,12 @@ class Builder:
             return tensor
         return self.copy(tensor, empty(tensor.shape, tensor.dtype))
 
+    def laid_out_as(self, tensor: Tensor, model: Tensor) -> Tensor:
+        """Return the tensor, copied unless it is aligned and has the strides of `model`, which is dense."""
+        if tensor.stride() == model.stride() and self.is_aligned(tensor):
+            return tensor
+        return self.copy(tensor, torch.empty_strided(model.shape, model.stride(), dtype=tensor.dtype, device=META))
+
     def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor if tensor.dtype == dtype else self.copy(tensor, dense_like(tensor, dtype))
 

@@ -26,8 +26,15 @@ class Gpu(NamedTuple):
         """That one block may use. No supported GPU has less than 99 KB."""
         return {80: 163, 90: 227, 100: 227}.get(self.capability, 99) * 1024
 
+    @property
+    def cache_bytes(self) -> int:
+        """Of the L2, for each multiprocessor of a typical GPU of this capability."""
+        known = self.capability if self.capability in PROCESSORS else 86
+        return _CACHE_MEGABYTES[known] * 2**20 // PROCESSORS[known]
+
 
 PROCESSORS = {80: 108, 86: 72, 89: 128, 90: 132, 100: 148, 120: 170}  # A100, A10, RTX 4090, H100, B200, RTX 5090
+_CACHE_MEGABYTES = {80: 40, 86: 6, 89: 72, 90: 50, 100: 126, 120: 96}
 EMULATED_H100 = Gpu(ordinal=-1, capability=90, processors=132, emulated=True)
 _DISTRIBUTED = torch.distributed.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None

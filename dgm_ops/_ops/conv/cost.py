@@ -61,7 +61,7 @@ class Block(NamedTuple):
 
 def elementwise_passes(norm: Norm, has_bias: bool) -> int:
     """With a norm there are none, because its kernels take the bias and the activation on cuDNN's route too."""
-    return (3 * has_bias + 5 * (norm.activation is not None)) * (norm.kind == "none")
+    return 0 if norm.kind != "none" else 5 if norm.activation is not None else 3 * has_bias
 
 
 def on_cudnn(block: Block) -> float:
@@ -78,6 +78,8 @@ def on_cudnn(block: Block) -> float:
             seconds += 3 * _LAUNCH + block.moving(2 * (plane + y))
         elif ragged:  # It pads such a tensor to whole vectors of channels, and the weights too.
             seconds += 2 * _LAUNCH + block.moving(ragged)
+    if conv.activation:
+        seconds += 2 * _LAUNCH + block.moving(4 * x)  # Ours reads x once more, in dgrad.
     if conv.upsampling:
         seconds += 2 * (_LAUNCH + block.moving(5 * x))
     if any(conv.reflection):

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._activations import activate
+from ..._activations import NO_ACTIVATION, Fused, activate
 from ..._compat import run_by_dynamo
 from ..._dispatch import tuned
 from ..._dispatch.backends import allows, forbidden
@@ -44,6 +44,7 @@ class ConvParams(NamedTuple):
     output_padding: Any = None  # Only a transposed layer has one.
     reflection: tuple[int, ...] = (0, 0, 0, 0)
     upsampling: str | None = None
+    activation: Fused = NO_ACTIVATION
 
 
 def conv_params(*settings: Any) -> ConvParams:
@@ -72,6 +73,7 @@ def _geometry(layer: ConvParams, weight: Sequence[int]) -> Conv | None:
         conv = Conv(*map(operator.index, numbers), layer.upsampling, transposed, operator.index(layer.groups))  # type: ignore[call-arg, arg-type]
     except TypeError:
         return None
+    conv = conv._replace(activation=layer.activation[0], slope=layer.activation[1])
     if min(*conv.stride, *conv.dilation, conv.groups) < 1 or min(*conv.padding, *conv.extra) < 0:
         return None
     too_much = any(conv.extra[axis] >= max(conv.stride[axis], conv.dilation[axis]) for axis in (0, 1))
@@ -153,11 +155,13 @@ def _slower_than_cudnn(
 
 @run_by_dynamo
 def usually_takes_cudnn(settings: tuple[Any, ...], weight: tuple[int, ...]) -> bool:
-    """Return whether a plain convolution with these fields of ConvParams does so in float32 at a typical size."""
+    """Return whether a bare convolution with these fields of ConvParams does so in float32 at a typical size."""
     conv = _geometry(ConvParams(*settings), weight)
     if conv is None or conv.groups > 1:
         return conv is not None
-    block = cost.Block(conv, (_TYPICAL_SIZE, weight[1], _TYPICAL_SIZE, _TYPICAL_SIZE), weight, 4, False, 0)
+    block = cost.Block(
+        conv, (_TYPICAL_SIZE, weight[not conv.transposed], _TYPICAL_SIZE, _TYPICAL_SIZE), weight, 4, False, 0
+    )
     return not any(cost.winners(block, device.EMULATED_H100.shared_bytes))
 
 
@@ -218,9 +222,9 @@ class ConvOp(NamedTuple):
         def not_cudnn() -> Reason | None:
             """Return why cuDNN's route is closed, or None.
 
-            Without Triton it is worth taking only for the CUDA kernels of its norm.
+            Without Triton it is worth taking only for the CUDA kernels of its norm or activation.
             """
-            if no_triton is None or norm.kind == "none" or not allows("torch"):
+            if no_triton is None or (norm.kind == "none" and norm.activation is None) or not allows("torch"):
                 return no_triton
             return norms.without_cuda(self.norm, dtype, x.device)
 
@@ -255,7 +259,7 @@ class ConvOp(NamedTuple):
         self, x: Tensor, weight: Tensor, gamma: Any, beta: Any, bias: Any, residual: Any, *buffers: Any
     ) -> tuple[Tensor]:
         params, norm = self.params, self.norm
-        x = upsampled(x, params.upsampling)
+        x = upsampled(activate(params.activation[0], x, params.activation[1]), params.upsampling)
         if any(params.reflection):
             x = F.pad(x, params.reflection, mode="reflect")
         if params.output_padding is None:
@@ -264,4 +268,4 @@ class ConvOp(NamedTuple):
             x = F.conv_transpose2d(x, weight, bias, *params[:2], params.output_padding, params.groups, params.dilation)
         if norm.kind == "none":
             return (activate(norm.activation, x, norm.slope, self.in_place),)
-        return (normalise(norm, (), x, residual, gamma, beta, *buffers),)
+        return (normalise(norm, (), x, (residual,), gamma, beta, *buffers),)

@@ -1,4 +1,4 @@
-"""The convolution, with the upsampling and padding before it, in plain PyTorch."""
+"""The convolution, with the activation, upsampling and padding before it, in plain PyTorch."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._activations import activate
 from ...kernels.settings import Conv
 
 
@@ -16,7 +17,8 @@ def upsampled(x: Tensor, upsampling: str | None) -> Tensor:
 
 
 def mapped_input(conv: Conv, x: Tensor) -> Tensor:
-    """Return x after the upsampling and the padding that ATen's convolution cannot do itself."""
+    """Return x after the activation, upsampling and padding that ATen's convolution cannot do itself."""
+    x = activate(conv.activation, x, conv.slope)
     if conv.upsampling:
         x = upsampled(x, conv.upsampling)
     if conv.left or conv.right or conv.top or conv.bottom:
@@ -26,7 +28,9 @@ def mapped_input(conv: Conv, x: Tensor) -> Tensor:
 
 def without_input_maps(conv: Conv) -> Conv:
     """Return what is left to do after `mapped_input`."""
-    return conv if conv.transposed else Conv(*conv.stride, *conv.padding, *conv.dilation, groups=conv.groups)
+    if conv.transposed:
+        return conv._replace(activation=None, slope=0.0)
+    return Conv(*conv.stride, *conv.padding, *conv.dilation, groups=conv.groups)
 
 
 def aten_settings(conv: Conv) -> tuple[Any, ...]:

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._activations import ACTIVATIONS, activate
+from ..._activations import is_curved, saves_output
 from ..._dispatch.derivatives import through_reference
 from ..._dispatch.launchers import Launcher
 from ..._dispatch.plan import Results, Steps, Tensors
-from ...kernels.layout import META, conv_gradients, conv_results, conv_shape, dense_like, empty
+from ...kernels.layout import META, conv_gradients, conv_results, conv_shape
 from ...kernels.settings import NO_NORM, Conv, ConvGradients, Keeping, Norm, NormGradients
 from ..norm import route as norms
 from ..norm.reference import normalise_again
@@ -38,7 +38,8 @@ conv_block_forward = Launcher(
 )  # fmt: skip
 conv_block_backward = Launcher(
     "conv.launch", "conv_block_backward", [Conv, Norm, ConvGradients],
-    f"Tensor x, Tensor weight, Tensor dy, Tensor? saved, Tensor? stats, {_VECTORS_SCHEMA}", norms.GRADIENTS_SCHEMA,
+    f"Tensor x, Tensor weight, Tensor dy, Tensor? saved, Tensor? stats, {_VECTORS_SCHEMA}",
+    "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     lambda conv, norm, needs, x, weight, *rest: conv_gradients(needs, x.device, x, weight, *rest[3:]),
     lambda conv, norm, needs, x, weight, *_: (needs.dx + needs.dweight) * _flops(conv, x, weight),
 )  # fmt: skip
@@ -85,9 +86,12 @@ class ConvRoute(NamedTuple):
     def unhooked(self) -> int:
         return 7  # the statistics
 
-    @property
-    def has_double_backward(self) -> bool:
+    def has_double_backward(self, needs: Sequence[bool]) -> bool:
         return True
+
+    @property
+    def _has_epilogue(self) -> bool:
+        return self.norm.kind != "none" or self.norm.activation is not None
 
     @property
     def _whole(self) -> bool:
@@ -97,7 +101,7 @@ class ConvRoute(NamedTuple):
     @property
     def _shifts(self) -> bool:
         """Whether the norm's kernels stand in for the bias, which saves cuDNN's route a pass each way."""
-        return self.norm.cancels_bias if self._whole else self.norm.kind != "none" and not self.norm.input_activation
+        return self.norm.cancels_bias if self._whole else self._has_epilogue and not self.norm.input_activation
 
     @property
     def _convolution(self) -> Conv:
@@ -110,7 +114,11 @@ class ConvRoute(NamedTuple):
             x = reference.mapped_input(self.conv, x)
             if self.autocast is not None:  # It upsamples in float32.
                 x, bias = x.to(self.autocast), bias if bias is None or self._shifts else bias.to(self.autocast)
-        elif self.conv.upsampling and x.is_inference() and not torch.is_inference_mode_enabled():
+        elif (
+            (self.conv.upsampling or self.conv.activation)
+            and x.is_inference()
+            and not torch.is_inference_mode_enabled()
+        ):
             x = x.clone()  # It cannot be saved, and PyTorch would not need to.
         return x, weight, gamma, beta, None if bias is None else bias.contiguous(), *rest
 
@@ -135,20 +143,13 @@ class ConvRoute(NamedTuple):
         )  # fmt: skip
         return results[0] if dx else None, results[1] if dweight else None  # Some backends compute more than is asked.
 
-    def _activation_backward(self, steps: Steps, grad: Any, z: Any) -> Any:
-        if grad is None or self.norm.activation is None:
-            return grad
-        op, *settings = ACTIVATIONS[self.norm.activation].backward(self.norm.slope)
-        return steps.call(op, grad, z, *settings, like=lambda: dense_like(z))
-
     def forward(
         self, steps: Steps, training: bool, x: Tensor, weight: Tensor, gamma: Any, beta: Any, bias: Any, *rest: Any
     ) -> Results:
         norm, stats, (residual, *buffers) = self.norm, None, rest
-        activation = None if norm.activation is None else ACTIVATIONS[norm.activation]
-        keeps = training and (
-            norm.kind != "none" or bool(activation and activation.saves_input(norm.slope, self.in_place))
-        )
+        activation = norm.activation
+        by_output = norm.kind == "none" and (not activation or saves_output(activation, norm.slope, self.in_place))
+        keeps = training and not by_output
         norms.raise_counter(steps, norm, buffers[2])
         if self._whole:
             y, z, stats = conv_block_forward(
@@ -156,14 +157,10 @@ class ConvRoute(NamedTuple):
             )
         else:
             y = z = self._convolve(steps, x, weight, None if self._shifts else bias)
-            if norm.kind != "none":
-                y, stats = norms.norm_forward(
-                    steps, norm, z, residual, gamma, beta, bias if self._shifts else None, *buffers
-                )
-            elif activation:
-                op, *settings = (activation.forward if keeps else activation.in_place)(norm.slope)
-                result = steps.call(op, z, *settings, like=(lambda: dense_like(z)) if keeps else None)
-                y = result if keeps else z
+            if self._has_epilogue:
+                vectors = gamma, beta, bias if self._shifts else None
+                y, stats = norms.norm_forward(steps, norm, z, residual, None, None, *vectors, *buffers)
+                stats = None if by_output else stats
         saved = z if keeps else y if activation else None
         return Results(
             (y, z if keeps else None), (x, weight, gamma, beta, bias, residual if activation else None, saved, stats)
@@ -177,17 +174,16 @@ class ConvRoute(NamedTuple):
 
         shift, dgamma, dbeta, dbias = bias if self._shifts else None, None, None, None
         sums_bias, gated = need.dbias and shift is None, None
-        if dy is None or self.norm.kind == "none":
-            grad = self._activation_backward(steps, dy, z)
-        else:
+        grad = dy
+        if dy is not None and self._has_epilogue:
             onward, gates = need.dx or need.dweight or sums_bias, needs[5] and residual is not None
             of_norm = NormGradients(onward, need.dgamma, need.dbeta, need.dbias and not sums_bias, gates)
-            grad, dgamma, dbeta, dbias, gated = norms.norm_backward(
-                steps, self.norm, of_norm, stats, z, residual, dy, gamma, beta, shift
+            grad, dgamma, dbeta, dbias, gated, *_ = norms.norm_backward(
+                steps, self.norm, of_norm, stats, z, residual, None, None, dy, gamma, beta, shift
             )
         grad = norms.add(steps, grad, dz)
         if sums_bias:
-            dbias = _per_channel(steps, grad, bias)
+            dbias = norms.per_channel(steps, grad, bias)
         elif need.dbias and dbias is None:
             dbias = steps.zeros(bias.shape, bias.dtype)
         dx, dweight = self._conv_gradients(steps, need.dx, need.dweight, x, weight, grad)
@@ -200,15 +196,22 @@ class ConvRoute(NamedTuple):
         grad_dx, grad_dweight, grad_dgamma, grad_dbeta, grad_dbias, grad_dresidual = grad_grads
         gated, passed = (None, grad_dresidual) if residual is None else (grad_dresidual, None)
         need, norm = _SecondNeeds(*needs), self.norm
-        through_norm = dy is not None and norm.kind != "none" and (any(need[2:5]) or need.z or need.dy)
+        curved = is_curved(norm.activation)
+        bends = curved and need.residual
+        through_norm = (
+            dy is not None and (norm.kind != "none" or curved) and (any(need[2:5]) or need.z or need.dy or bends)
+        )
         onward = through_norm or need.dy or need.dz
 
         to_x = to_weight = to_dz = of_bias = None
         if grad_dx is not None:
-            to_weight = self._conv_gradients(steps, False, need.weight, grad_dx, weight, grad)[1]
-            to_dz = self._convolve(steps, grad_dx, weight) if onward else None
+            linear = self._replace(conv=self.conv._replace(activation=None, slope=0.0))
+            if self._convolution.activation:
+                to_x, grad_dx = self._through_the_lead(steps, linear, need.x, x, weight, grad, grad_dx)
+            to_weight = linear._conv_gradients(steps, False, need.weight, grad_dx, weight, grad)[1]
+            to_dz = linear._convolve(steps, grad_dx, weight) if onward else None
         if grad_dweight is not None:
-            to_x = self._conv_gradients(steps, need.x, False, x, grad_dweight, grad)[0]
+            to_x = norms.add(steps, to_x, self._conv_gradients(steps, need.x, False, x, grad_dweight, grad)[0])
             to_dz = norms.add(steps, to_dz, self._convolve(steps, x, grad_dweight) if onward else None)
         if grad_dbias is not None and onward and not norm.cancels_bias:
             like = grad if dy is None else z if norm.maps else dy
@@ -216,22 +219,40 @@ class ConvRoute(NamedTuple):
         to_grad = norms.add(steps, to_dz, of_bias)
         to_dz = (to_dz if self._shifts else to_grad) if need.dz else None
 
-        to_gamma = to_beta = to_bias = to_z = to_dy = None
+        to_gamma = to_beta = to_bias = to_z = to_dy = to_residual = None
         if through_norm:
             # The kernel gives a bias that cancels its zeros. Frozen statistics leave it z's gradient.
-            cancels, sums_bias = need.bias and norm.cancels_bias, need.bias and self._shifts and norm.frozen
-            to_z, to_gamma, to_beta, to_bias, to_dy = norms.norm_second(
-                steps, norm, NormGradients(need.z or sums_bias, need.gamma, need.beta, cancels, need.dy),
-                stats, z, residual, dy, gamma, beta, bias if cancels else None,
+            cancels, sums_bias = (
+                need.bias and norm.cancels_bias,
+                need.bias and self._shifts and not norm.has_own_statistics,
+            )
+            to_z, to_gamma, to_beta, to_bias, to_dy, to_residual, _ = norms.norm_second(
+                steps, norm, NormGradients(need.z or sums_bias, need.gamma, need.beta, cancels, need.dy, bends),
+                stats, z, residual, None, dy, gamma, beta, bias if cancels else None,
                 to_grad, grad_dgamma, grad_dbeta, gated,
             )  # fmt: skip
-            to_bias = _per_channel(steps, to_z, bias) if sums_bias else to_bias
+            to_bias = norms.per_channel(steps, to_z, bias) if sums_bias else to_bias
         elif dy is not None and norm.kind == "none":
-            to_dy = self._activation_backward(steps, to_grad, z) if need.dy else None
+            to_dy = _gated(steps, norm, stats, z, to_grad) if need.dy else None
             to_z = norms.zeros_like(steps, z) if need.z else None
-        to_residual = norms.zeros_like(steps, residual) if need.residual else None
+        if need.residual and to_residual is None:
+            to_residual = norms.zeros_like(steps, residual)
         to_dy = norms.add(steps, to_dy, passed) if need.dy else None
         return to_x, to_weight, to_gamma, to_beta, to_bias, to_residual, to_z, None, to_dy, to_dz
+
+    def _through_the_lead(
+        self, steps: Steps, linear: "ConvRoute", needs_x: bool, x: Tensor, weight: Tensor, dz: Any, grad_dx: Tensor
+    ) -> tuple[Any, Any]:
+        """Return what dx's gradient sends to x by the leading activation's curvature, and what passes through it."""
+        lead = NO_NORM._replace(activation=self.conv.activation, slope=self.conv.slope, backend=self.norm.backend)
+        if not (needs_x and is_curved(lead.activation)) or dz is None:
+            return None, _gated(steps, lead, None, x, grad_dx)
+        dactivated = linear._conv_gradients(steps, True, False, x, weight, dz)[0]
+        needs = NormGradients(True, False, False, False, True)
+        found = norms.norm_second(
+            steps, lead, needs, None, x, None, None, dactivated, *[None] * 3, grad_dx, *[None] * 3
+        )
+        return found[0], found[4]
 
     def reference_backward(self, needs: Sequence[bool], saved: Any, grads: Tensors) -> Tensors:
         norm, (*inputs, saved_z, stats) = self.norm, saved
@@ -240,15 +261,17 @@ class ConvRoute(NamedTuple):
             z = reference.convolve(self._convolution, x, weight, None if self._shifts else bias)
             if saved_z is not None:  # Its value decides each activation's branch as it did in forward.
                 z = saved_z.detach() + (z - z.detach())
-            if norm.kind == "none":
-                return activate(norm.activation, z, norm.slope), z
+            if not self._has_epilogue:
+                return z, z
             return normalise_again(norm, stats, z, gamma, beta, bias if self._shifts else None, residual), z
 
         *others, dresidual = through_reference(again, inputs, needs, grads)
         return *others, grads[0] if needs[5] and inputs[5] is None else dresidual
 
 
-def _per_channel(steps: Steps, grad: Tensor, bias: Tensor) -> Tensor:
-    return steps.call(
-        _aten.sum.dim_IntList, grad, (0, 2, 3), dtype=bias.dtype, like=lambda: empty(bias.shape, bias.dtype)
-    )
+def _gated(steps: Steps, norm: Norm, stats: Any, z: Any, grad: Any) -> Any:
+    """Take a gradient back through the activation of a block with no norm."""
+    if grad is None or norm.activation is None:
+        return grad
+    needs = NormGradients(True, False, False, False, False)
+    return norms.norm_backward(steps, norm, needs, stats, z, None, None, None, grad, None, None, None)[0]

@@ -1,5 +1,6 @@
-"""A call of a norm, with its activations and residual: its argument checks and its routes."""
+"""A call of a norm, with all that is fused into it: its argument checks and its routes."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -8,21 +9,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._activations import check_activation
+from ..._activations import NO_ACTIVATION, Fused, check_activation, saves_output
 from ..._compat import run_by_dynamo
 from ..._dispatch import tuned
 from ..._dispatch.backends import allows, forbidden
-from ..._dispatch.choice import FLOATS, out_of_reach
+from ..._dispatch.choice import FLOATS, autocast_dtype, out_of_reach
 from ..._dispatch.plan import Candidate, Obstacle
 from ..._dispatch.reasons import MALFORMED, Reason, Why
-from ...kernels.norm.partition import holds_groups
+from ...kernels.norm.partition import holds_groups, variant_of
 from ...kernels.runtime import device
 from ...kernels.settings import MAX_COUNT, Norm
 from . import reference
-from .route import NormRoute
+from .route import NormRoute, modulation_shape
 
-Fused = tuple[str | None, float]  # an activation's name and its slope
-NO_ACTIVATION: Fused = (None, 0.0)
+
+class Operands(NamedTuple):
+    """The tensors of what is fused into a norm."""
+
+    residual: Tensor | None = None  # or a modulation's shift
+    scale: Tensor | None = None
+    alpha: Tensor | None = None  # PReLU's slopes
+    shift: Tensor | None = None  # the bias of the convolution that made x
+
+
+NO_OPERANDS = Operands()
 
 
 class NormState(NamedTuple):
@@ -55,6 +65,8 @@ def _malformed_or_empty(norm: Norm, shape: Sequence[int]) -> bool:
             return True
     if norm.kind == "layer":
         return not 1 <= norm.size <= len(shape)
+    if norm.kind == "none":
+        return False
     if norm.kind == "group":
         return norm.size < 1 or shape[1] % norm.size != 0 or math.prod(shape) == norm.size
     members = math.prod(shape[2:]) * (shape[0] if norm.kind == "batch" else 1)
@@ -66,7 +78,7 @@ def _too_large(norm: Norm, shape: Sequence[int]) -> bool:
     if norm.kind == "layer":
         rows, members = math.prod(shape[: len(shape) - norm.size + (norm.size > 1)]), math.prod(shape[-norm.size :])
     else:
-        sharing = shape[0] if norm.kind == "batch" else shape[1] // norm.size if norm.kind == "group" else 1
+        sharing = shape[0] if norm.kind in ("batch", "none") else shape[1] // norm.size if norm.kind == "group" else 1
         rows, members = shape[0] * shape[1], sharing * math.prod(shape[2:])
     return rows > MAX_COUNT or members * (16 if norm.maps else 1) > MAX_COUNT
 
@@ -118,70 +130,116 @@ def autocast_widens(x: Tensor) -> bool:
 
 
 @run_by_dynamo
-def _build_failure(dtype: torch.dtype, where: torch.device, upsampled: bool, maps: bool) -> str | None:
+def _build_failure(dtype: torch.dtype, where: torch.device, variant: str) -> str | None:
     from ...kernels.norm import on_cuda
 
-    return on_cuda.obstacle(device.gpu_at(where), dtype, on_cuda.variant_of(upsampled, maps))
+    return on_cuda.obstacle(device.gpu_at(where), dtype, variant)
 
 
 def without_cuda(norm: Norm, dtype: torch.dtype, where: torch.device) -> Reason | None:
     """Return why this norm's CUDA kernels cannot run, or None. The first call builds them."""
     if reason := forbidden("cuda"):
         return reason
-    failure = _build_failure(dtype, where, norm.upsampled, norm.maps)
+    failure = _build_failure(dtype, where, variant_of(norm))
     return None if failure is None else Reason(Why.CUDA_FAILED, (failure,))
 
 
 def _cuda_should_win(norm: Norm, x: Tensor) -> bool:
     from ...kernels.norm import on_cuda
 
-    return on_cuda.should_win(device.gpu_of(x), norm, x)
+    return on_cuda.should_win(device.gpu_of(x), norm.for_kernels, x)
+
+
+def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    return 0 < len(shape) <= len(to) and all(a == 1 or a == b for a, b in zip(shape[::-1], to[::-1], strict=False))
+
+
+def _modulation(norm: Norm, x: Tensor, given: Sequence[Tensor]) -> str | None:
+    """Return how the kernels take this scale and shift, or None if they cannot."""
+    if not all(_broadcasts(one.shape, x.shape) and one.dtype == given[0].dtype for one in given):
+        return None
+    if norm.kind == "batch" or (norm.kind == "layer" and x.dim() < norm.size + 2):
+        return "pixel"
+    of_samples = modulation_shape(norm._replace(modulation="sample"), x.shape)
+    return "sample" if all(_broadcasts(one.shape, of_samples) for one in given) else "pixel"
+
+
+def _alpha_problem(norm: Norm, x: Tensor, alpha: Tensor) -> Reason | None:
+    autocast = autocast_dtype(x)
+    if alpha.dim() > 1 or alpha.device != x.device or alpha.numel() not in (1, x.shape[1] if x.dim() > 1 else 1):
+        return MALFORMED
+    if alpha.dtype not in (FLOATS if autocast is not None else (torch.float32 if norm.wide else x.dtype,)):
+        return MALFORMED
+    if autocast is not None and (x.dtype != autocast or norm.wide):
+        return Reason(Why.PRELU_CASTS)
+    return Reason(Why.PRELU_AXIS) if norm.kind == "layer" and alpha.numel() > 1 else None
 
 
 class NormOp(NamedTuple):
-    """Takes x, the residual, and the fields of NormState."""
+    """Takes x, the fields of Operands, and those of NormState. Any `norm.modulation` lets the operands broadcast."""
 
     norm: Norm
     axes: tuple[int, ...] = ()  # layer norm's `normalized_shape`
+    in_place: bool = False  # the activation, where there is no norm
 
     @property
     def name(self) -> str:
-        return f"{self.norm.kind}_norm"
+        return "activation" if self.norm.kind == "none" else f"{self.norm.kind}_norm"
 
-    def _widened(self, x: Tensor, residual: Tensor | None) -> Norm:
-        by_autocast = self.norm.kind in ("group", "layer") and autocast_widens(x)
-        return self.norm._replace(wide=by_autocast or (residual is not None and residual.dtype != x.dtype))
-
-    def candidates(self, triton: Obstacle, x: Tensor, residual: Tensor | None, *state: Any) -> Reason | list[Candidate]:
-        norm = self._widened(x, None)
-        if norm.kind == "layer" and tuple(x.shape[-norm.size :]) != self.axes:
-            return MALFORMED
-        if reason := problem(norm, x.shape, x.dtype, x.device, NormState(*state)) or out_of_reach(x.dtype, x):
-            return reason
-        if residual is not None and (
-            residual.shape != x.shape or residual.device != x.device or residual.dtype not in FLOATS
-        ):
+    def _settled(self, x: Tensor, operands: Operands) -> Norm | Reason:
+        """Return the settings that the kernels take for these tensors, or why they cannot take the operands."""
+        norm, given = self.norm, [one for one in operands[:2] if one is not None]
+        floats = all(one.device == x.device and one.dtype in FLOATS for one in given)
+        modulation = _modulation(norm, x, given) if norm.modulation and floats else None
+        if norm.modulation and modulation is None:
+            return Reason(Why.MODULATION)
+        if not norm.modulation and given and not (floats and given[0].shape == x.shape):
             return Reason(Why.RESIDUAL)
-        norm = self._widened(x, residual)
+        # Autocast takes PReLU's input back to 16 bits.
+        by_autocast = norm.kind in ("group", "layer") and autocast_widens(x) and operands.alpha is None
+        wide = by_autocast or any(one.dtype != x.dtype for one in given)
+        # Frozen statistics are the same for every sample, as a batch norm's are.
+        kind = "batch" if norm.frozen and operands.shift is not None else norm.kind
+        norm = norm._replace(kind=kind, wide=wide, modulation=modulation)
+        return (operands.alpha is not None and _alpha_problem(norm, x, operands.alpha)) or norm
+
+    def candidates(self, triton: Obstacle, x: Tensor, *others: Any) -> Reason | list[Candidate]:
+        operands, state = Operands(*others[:4]), NormState(*others[4:])
+        checked = self.norm._replace(wide=self.norm.kind in ("group", "layer") and autocast_widens(x))
+        if checked.kind == "layer" and tuple(x.shape[-checked.size :]) != self.axes:
+            return MALFORMED
+        if reason := problem(checked, x.shape, x.dtype, x.device, state) or out_of_reach(x.dtype, x):
+            return reason
+        norm = self._settled(x, operands)
+        if isinstance(norm, Reason):
+            return norm
         grouped = norm.kind == "group" and holds_groups(operator.index(x.shape[1] // norm.size))
-        has_cuda, has_triton = (grouped or norm.kind in ("batch", "instance")) and not norm.wide, triton() is None
+        one_dtype = norm.modulation == "sample" or all(one is None or one.dtype == x.dtype for one in operands[:2])
+        has_cuda, has_triton = (grouped or norm.kind not in ("group", "layer")) and one_dtype, triton() is None
+        norm = norm._replace(wide=norm.wide and x.dtype != torch.float32)
+        route = NormRoute(norm, norm.kind == "none" and saves_output(norm.activation, norm.slope, self.in_place))
         # Under Dynamo the sizes may be symbolic, so the launchers' own plans choose between the two.
         deferred = has_cuda and has_triton and allows("cuda") and torch.compiler.is_dynamo_compiling()
         tiled = norm._replace(backend="any" if deferred else "triton")
         found = [
-            Candidate(name, NormRoute(tiled._replace(tiles=tiles)), triton, by_rule=tiles == "rule")
+            Candidate(name, route._replace(norm=tiled._replace(tiles=tiles)), triton, by_rule=tiles == "rule")
             for name, tiles in tuned.TILED.items()
         ]  # fmt: skip
         if has_cuda and not deferred:
-            route = NormRoute(norm._replace(backend="cuda first" if has_triton else "cuda"))
+            on_cuda = norm._replace(backend="cuda first" if has_triton else "cuda")
             slower = (
                 Reason(Why.TRITON_FASTER) if has_triton and allows("cuda") and not _cuda_should_win(norm, x) else None
             )
-            found = [Candidate("cuda", route, lambda: without_cuda(norm, x.dtype, x.device), slower), *found]
+            obstacle = functools.partial(without_cuda, on_cuda, x.dtype, x.device)
+            found = [Candidate("cuda", route._replace(norm=on_cuda), obstacle, slower), *found]
         return [*found, Candidate("torch", None, lambda: forbidden("torch"), by_rule=False)]
 
-    def tuning_key(self, x: Tensor, residual: Tensor | None, gamma: Tensor | None, *_: Any) -> str:
-        return tuned.norm_key(self._widened(x, residual), x, residual, gamma)
+    def tuning_key(self, x: Tensor, *others: Any) -> str:
+        norm: Any = self._settled(x, Operands(*others[:4]))
+        return tuned.norm_key(norm, x, others[0], others[4])
 
-    def reference(self, *inputs: Any) -> tuple[Tensor]:
-        return (reference.normalise(self.norm, self.axes, *inputs),)
+    def reference(self, x: Tensor, *others: Any) -> tuple[Tensor]:
+        return (reference.normalise(self.norm, self.axes, x, (*others[:4], self.in_place), *others[4:]),)
+
+    def with_modulation(self, unit: float) -> "NormOp":
+        return self._replace(norm=self.norm._replace(modulation="any", unit=unit))

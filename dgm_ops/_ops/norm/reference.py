@@ -1,6 +1,7 @@
 """The norms in plain PyTorch: the fallback, the exported form, and the source of higher derivatives."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,21 +12,34 @@ from ...kernels.layout import beta_in
 from ...kernels.settings import Norm
 
 
-def activated(norm: Norm, normalise: Callable[[Tensor], Tensor], x: Tensor, residual: Tensor | None = None) -> Tensor:
+def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
+    return vector.reshape(x.shape[1], *[1] * (x.dim() - 2))
+
+
+def activated(
+    norm: Norm, normalise: Callable[[Tensor], Tensor], x: Tensor, residual: Tensor | None = None,
+    scale: Tensor | None = None, alpha: Tensor | None = None, shift: Tensor | None = None, in_place: bool = False,
+) -> Tensor:  # fmt: skip
     """Run `normalise` with all that is fused around it."""
+    x = x if shift is None else x + _per_channel(shift, x).to(x.dtype)
     y = normalise(activate(norm.input_activation, x, norm.input_slope))
-    y = activate(norm.activation, y if residual is None else y + residual, norm.slope)
+    y = y if scale is None else y * (norm.unit + scale if norm.unit else scale)
+    y = activate(
+        norm.activation, y if residual is None else y + residual, norm.slope if alpha is None else alpha, in_place
+    )
     y = F.interpolate(y, scale_factor=2.0) if norm.upsampled else y
     return F.pad(y, norm.reflection, mode="reflect") if any(norm.reflection) else y
 
 
 def normalise(
-    norm: Norm, axes: Sequence[int], x: Tensor, residual: Tensor | None, gamma: Tensor | None, beta: Tensor | None,
+    norm: Norm, axes: Sequence[int], x: Tensor, operands: Sequence[Any], gamma: Tensor | None, beta: Tensor | None,
     running_mean: Tensor | None, running_var: Tensor | None, counter: Tensor | None,
 ) -> Tensor:  # fmt: skip
-    """Run PyTorch's own norm. `axes` is layer norm's `normalized_shape`."""
+    """Run PyTorch's own norm. `axes` is layer norm's `normalized_shape`, and `operands` go to `activated`."""
 
     def stock(x: Tensor) -> Tensor:
+        if norm.kind == "none":
+            return x
         if norm.kind == "layer":
             return F.layer_norm(x, axes, gamma, beta, norm.eps)
         if norm.kind == "group":
@@ -39,18 +53,20 @@ def normalise(
         function = F.instance_norm if norm.kind == "instance" else F.batch_norm
         return function(x, running_mean, running_var, gamma, beta, not norm.frozen, momentum, norm.eps)
 
-    return activated(norm, stock, x, residual)
+    return activated(norm, stock, x, *operands)
 
 
 def normalise_again(
-    norm: Norm, stats: Tensor, x: Tensor, gamma: Tensor | None, beta: Tensor | None, shift: Tensor | None = None,
-    residual: Tensor | None = None, *, over_ranks: Callable[[Tensor], Tensor] | None = None,
+    norm: Norm, stats: Any, x: Tensor, gamma: Tensor | None, beta: Tensor | None, shift: Tensor | None = None,
+    residual: Tensor | None = None, scale: Tensor | None = None, alpha: Tensor | None = None,
+    *, over_ranks: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:  # fmt: skip
     """Compute what the kernels did when they left `stats`, in float32 as they did, with no effect on any buffer.
 
     It is spelled out because PyTorch's own norms give wrong third derivatives: they take the statistics for constants.
     `over_ranks` turns each channel's sum into its mean over a batch that spans several processes.
     """
+    norm = norm.for_kernels
     if (seen := beta_in(norm, stats, beta)) is not None and beta is not None:
         beta = seen + (beta - beta.detach())
     channels = x.shape[1 if norm.kind != "layer" else 0]
@@ -59,6 +75,8 @@ def normalise_again(
         return vector.float() if norm.kind == "layer" else vector.float().reshape(channels, *[1] * (x.dim() - 2))
 
     def moments(values: Tensor) -> tuple[Tensor, ...]:
+        if stats is None:
+            return values.new_ones(()), values.new_zeros(())
         if norm.frozen:
             return spread(stats[:channels, 1]), spread(stats[:channels, 0])
         if norm.kind == "group":
@@ -78,8 +96,9 @@ def normalise_again(
             # `stats` accounts for the shift's value. What is left is its gradient: real if frozen, else exactly zero.
             values = values + spread(shift - shift.detach() if norm.frozen else shift * 0)
         variance, mean = moments(values)
-        scale = torch.rsqrt(variance + norm.eps)
-        y = (values - mean) * (scale if gamma is None else scale * spread(gamma))
+        rstd = torch.rsqrt(variance + norm.eps)
+        y = (values - mean) * (rstd if gamma is None else rstd * spread(gamma))
         return y if beta is None else y + spread(beta)
 
-    return activated(norm, by_definition, x.float(), residual).to(torch.float32 if norm.wide else x.dtype)
+    scale, alpha = (None if one is None else one.float() for one in (scale, alpha))
+    return activated(norm, by_definition, x.float(), residual, scale, alpha).to(torch.float32 if norm.wide else x.dtype)

@@ -6,38 +6,47 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._activations import is_curved
 from ..._dispatch.derivatives import through_reference
 from ..._dispatch.launchers import Launcher
 from ..._dispatch.plan import Results, Steps, Tensors
-from ...kernels.layout import dense_like, mapped_result, norm_gradients, norm_stats
+from ...kernels.layout import dense_like, empty, mapped_result, norm_gradients, norm_stats
 from ...kernels.settings import Norm, NormGradients
 from .reference import normalise_again
 
 BUFFERS_SCHEMA = "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? counter"
-_FORWARD_SCHEMA = f"Tensor x, Tensor? residual, Tensor? gamma, Tensor? beta, Tensor? shift, {BUFFERS_SCHEMA}"
-_BACKWARD_SCHEMA = "Tensor stats, Tensor x, Tensor? residual, Tensor dy, Tensor? gamma, Tensor? beta, Tensor? shift"
-GRADIENTS_SCHEMA = "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)"
+_INPUTS, _VECTORS = (
+    "Tensor x, Tensor? residual, Tensor? scale, Tensor? alpha",
+    "Tensor? gamma, Tensor? beta, Tensor? shift",
+)
+_GRADIENTS = f"({', '.join(['Tensor?'] * len(NormGradients._fields))})"
 
 
-def fake_forward(norm: Norm, x: Tensor, residual: Any, gamma: Any, beta: Any, *_: Any) -> tuple[Tensor, Tensor]:
+def fake_forward(norm: Norm, x: Tensor, beta: Any) -> tuple[Tensor, Tensor]:
     return mapped_result(norm, x, x.device), norm_stats(norm, x.shape, beta, x.device)
 
 
-def _fake_gradients(
-    norm: Norm, needs: NormGradients, _: Tensor, x: Tensor, residual: Any, dy: Tensor, *rest: Any
-) -> Any:
-    results = norm_gradients(norm, needs, x.device, x, *rest[:3], dy if rest[3:] else residual)
-    return (*results[:4], mapped_result(norm, x, x.device)) if norm.maps and needs.dother else results
+def _fake_backward(norm: Norm, needs: NormGradients, _: Any, x: Tensor, *rest: Any) -> Any:
+    return norm_gradients(norm, needs, x.device, x, *rest[4:], *rest[:3])
 
 
-norm_forward = Launcher("norm.launch", "norm_forward", [Norm], _FORWARD_SCHEMA, "(Tensor, Tensor)", fake_forward)
+def _fake_second(norm: Norm, needs: NormGradients, _: Any, x: Tensor, residual: Any, alpha: Any, *rest: Any) -> Any:
+    results = norm_gradients(norm, needs, x.device, x, *rest[1:4], rest[0], residual, alpha)
+    return (*results[:4], mapped_result(norm, x, x.device), *results[5:]) if norm.maps and needs.dother else results
+
+
+norm_forward = Launcher(
+    "norm.launch", "norm_forward", [Norm], f"{_INPUTS}, {_VECTORS}, {BUFFERS_SCHEMA}", "(Tensor, Tensor)",
+    lambda norm, x, *rest: fake_forward(norm, x, rest[4]),
+)  # fmt: skip
 norm_backward = Launcher(
-    "norm.launch", "norm_backward", [Norm, NormGradients], _BACKWARD_SCHEMA, GRADIENTS_SCHEMA, _fake_gradients
-)
+    "norm.launch", "norm_backward", [Norm, NormGradients], f"Tensor? stats, {_INPUTS}, Tensor dy, {_VECTORS}",
+    _GRADIENTS, _fake_backward,
+)  # fmt: skip
 norm_second = Launcher(
     "norm.launch", "norm_second", [Norm, NormGradients],
-    f"{_BACKWARD_SCHEMA}, Tensor? grad_dx, Tensor? grad_dgamma, Tensor? grad_dbeta, Tensor? grad_dresidual",
-    GRADIENTS_SCHEMA, _fake_gradients,
+    f"Tensor? stats, Tensor x, Tensor? residual, Tensor? alpha, Tensor dy, {_VECTORS}, "
+    "Tensor? grad_dx, Tensor? grad_dgamma, Tensor? grad_dbeta, Tensor? grad_dresidual", _GRADIENTS, _fake_second,
 )  # fmt: skip
 
 
@@ -59,10 +68,39 @@ def zeros_like(steps: Steps, tensor: Tensor) -> Tensor:
     return steps.zeros((), tensor.dtype).expand(tensor.shape)
 
 
+def per_channel(steps: Steps, grad: Tensor, bias: Tensor) -> Tensor:
+    axes = (0, *range(2, grad.dim()))
+    return steps.call(
+        torch.ops.aten.sum.dim_IntList, grad, axes, dtype=bias.dtype, like=lambda: empty(bias.shape, bias.dtype)
+    )
+
+
+def modulation_shape(norm: Norm, x: Sequence[int]) -> tuple[int, ...]:
+    """Return the shape that the kernels take a scale and a shift in."""
+    if norm.modulation != "sample":
+        return tuple(x)
+    if norm.kind == "layer":
+        return x[0], *[1] * (len(x) - norm.size - 1), *x[-norm.size :]
+    return *x[:2], *[1] * (len(x) - 2)
+
+
+class _Inputs(NamedTuple):
+    """A route's differentiable inputs, or which of them need gradients."""
+
+    x: Any
+    residual: Any
+    scale: Any
+    alpha: Any
+    shift: Any
+    gamma: Any
+    beta: Any
+
+
 class NormRoute(NamedTuple):
-    """Takes x, the residual, gamma, beta, the running mean and variance, and the counter."""
+    """Takes the fields of `_Inputs`, the running mean and variance, and the counter."""
 
     norm: Norm
+    saves_output: bool = False  # There is no norm, and y stands in for x with its bias and its residual.
 
     @property
     def name(self) -> str:
@@ -70,70 +108,81 @@ class NormRoute(NamedTuple):
 
     @property
     def differentiable(self) -> int:
-        return 4
+        return 7
 
     @property
     def unhooked(self) -> int:
-        return 4  # the statistics
+        return 7  # the statistics
 
-    @property
-    def has_double_backward(self) -> bool:
-        return self.norm.kind != "group" or self.norm.backend != "cuda"  # Group norm's are Triton's.
+    def has_double_backward(self, needs: Sequence[bool]) -> bool:
+        norm, need = self.norm, _Inputs(*needs[:7])
+        if norm.modulation or need.alpha or (need.shift and not norm.cancels_bias):
+            return False
+        return norm.backend != "cuda" or not (norm.kind == "group" or norm.wide)  # Those are Triton's.
 
-    def prepare(self, *inputs: Any) -> Tensors:
-        return inputs
+    def prepare(self, x: Tensor, *others: Any) -> Tensors:
+        if self.norm.modulation is None:
+            return x, *others
+        shape = modulation_shape(self.norm, x.shape)
+        return x, *[one if one is None or one.shape == shape else one.expand(shape) for one in others[:2]], *others[2:]
 
-    def forward(
-        self, steps: Steps, training: bool, x: Tensor, residual: Any, gamma: Any, beta: Any, *buffers: Any
-    ) -> Results:
-        raise_counter(steps, self.norm, buffers[2])
-        y, stats = norm_forward(steps, self.norm, x, residual, gamma, beta, None, *buffers)
-        # Only an activation's branch depends on the residual. Without one, its gradient is dy.
-        return Results((y,), (x, residual if self.norm.activation else None, gamma, beta, stats))
+    def forward(self, steps: Steps, training: bool, *inputs: Any) -> Results:
+        norm, (x, residual, scale, alpha, shift, gamma, beta, *buffers) = self.norm, inputs
+        raise_counter(steps, norm, buffers[2])
+        y, stats = norm_forward(steps, norm, x, residual, scale, alpha, gamma, beta, shift, *buffers)
+        if self.saves_output:
+            return Results((y,), (y, None, None, None, shift, None, None, None))
+        # Only an activation's slope depends on a residual of x's shape. Without one, its gradient is dy.
+        kept = residual if norm.activation or norm.modulation == "sample" else None
+        return Results((y,), (x, kept, scale, alpha, shift, gamma, beta, stats))
 
     def backward(self, steps: Steps, needs: Sequence[bool], training: bool, saved: Any, grads: Any) -> Results:
-        (x, residual, gamma, beta, stats), (dy,) = saved, grads
-        of_norm = NormGradients(needs[0], needs[2], needs[3], False, needs[1] and residual is not None)
-        dx = dgamma = dbeta = dresidual = None
+        (x, residual, scale, alpha, shift, gamma, beta, stats), (dy,), need = saved, grads, _Inputs(*needs[:7])
+        of_norm = NormGradients(
+            need.x or (need.residual and self.saves_output), need.gamma, need.beta, need.shift,
+            need.residual and residual is not None, need.scale, need.alpha,
+        )  # fmt: skip
+        found: Any = (None,) * len(of_norm)
         if any(of_norm):
-            dx, dgamma, dbeta, _, dresidual = norm_backward(
-                steps, self.norm, of_norm, stats, x, residual, dy, gamma, beta, None
-            )
-        return Results((dx, dy if needs[1] and residual is None else dresidual, dgamma, dbeta))
+            found = norm_backward(steps, self.norm, of_norm, stats, x, residual, scale, alpha, dy, gamma, beta, shift)
+        dx, dgamma, dbeta, dshift, dresidual, dscale, dalpha = found
+        if need.residual and residual is None:
+            dresidual = dx if self.saves_output else dy
+            if self.saves_output and training and need.x:  # Each result gets a history of its own.
+                dresidual = steps.call(torch.ops.aten.clone.default, dx, like=lambda: dense_like(dx))
+        return Results((dx if need.x else None, dresidual, dscale, dalpha, dshift, dgamma, dbeta))
 
     def double_backward(
         self, steps: Steps, needs: Sequence[bool], saved: Any, grads: Any, extras: Any, grad_grads: Any
     ) -> Tensors:
-        (x, residual, gamma, beta, stats), (dy,) = saved, grads
-        grad_dx, grad_dresidual, grad_dgamma, grad_dbeta = grad_grads
-        gated, passed = (None, grad_dresidual) if residual is None else (grad_dresidual, None)
-        to_x = to_gamma = to_beta = to_dy = None
-        of_norm = NormGradients(needs[0], needs[2], needs[3], False, needs[5])
-        if any(of_norm) and any(grad is not None for grad in (grad_dx, grad_dgamma, grad_dbeta, gated)):
-            to_x, to_gamma, to_beta, _, to_dy = norm_second(
-                steps,
-                self.norm,
-                of_norm,
-                stats,
-                x,
-                residual,
-                dy,
-                gamma,
-                beta,
-                None,
-                grad_dx,
-                grad_dgamma,
-                grad_dbeta,
-                gated,
-            )
-        to_residual = zeros_like(steps, residual) if needs[1] else None
-        return to_x, to_residual, to_gamma, to_beta, None, add(steps, to_dy, passed) if needs[5] else None
+        (x, residual, _, alpha, shift, gamma, beta, stats), (dy,), norm = saved, grads, self.norm
+        need, needs_dy, grad = _Inputs(*needs[:7]), needs[8], _Inputs(*grad_grads)
+        gated, passed = (grad.residual, None) if norm.activation else (None, grad.residual)
+        cancels, bends = need.shift and norm.cancels_bias, need.residual and is_curved(norm.activation)
+        of_norm = NormGradients(
+            need.x or (need.shift and not cancels), need.gamma, need.beta, cancels, needs_dy, bends, need.alpha
+        )
+        found: Any = (None,) * len(of_norm)
+        arriving = (grad.x, grad.gamma, grad.beta, gated)
+        if any(of_norm) and any(one is not None for one in arriving):
+            vectors = gamma, beta, shift if cancels else None
+            found = norm_second(steps, norm, of_norm, stats, x, residual, alpha, dy, *vectors, *arriving)
+        to_x, to_gamma, to_beta, to_shift, to_dy, to_residual, to_alpha = found
+        if need.shift and not cancels and to_x is not None:
+            to_shift = per_channel(steps, to_x, shift)
+        if need.residual and to_residual is None:
+            to_residual = zeros_like(steps, residual)
+        to_dy = add(steps, to_dy, passed) if needs_dy else None
+        return to_x if need.x else None, to_residual, None, to_alpha, to_shift, to_gamma, to_beta, None, to_dy
 
     def reference_backward(self, needs: Sequence[bool], saved: Any, grads: Tensors) -> Tensors:
         *inputs, stats = saved
 
-        def again(x: Tensor, residual: Any, gamma: Any, beta: Any) -> Tensor:
-            return normalise_again(self.norm, stats, x, gamma, beta, None, residual)
+        def again(x: Tensor, residual: Any, scale: Any, alpha: Any, shift: Any, gamma: Any, beta: Any) -> Tensor:
+            return normalise_again(self.norm, stats, x, gamma, beta, shift, residual, scale, alpha)
 
-        dx, dresidual, dgamma, dbeta = through_reference(again, inputs, needs, grads)
-        return dx, grads[0] if needs[1] and inputs[1] is None else dresidual, dgamma, dbeta
+        wanted = (needs[0] or (needs[1] and self.saves_output), *needs[1:])
+        dx, dresidual, *others = through_reference(again, inputs, wanted, grads)
+        if needs[1] and inputs[1] is None:
+            dresidual = dx if self.saves_output else grads[0]
+        return dx if needs[0] else None, dresidual, *others

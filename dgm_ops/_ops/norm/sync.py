@@ -59,7 +59,7 @@ rank_moments = _stage("rank_moments", [Norm], "Tensor x", "Tensor", lambda _, x:
 rank_merge = _stage("rank_merge", [Norm], f"Tensor gathered, {BUFFERS_SCHEMA}", "(Tensor, Tensor, Tensor)", _fake_merge)
 rank_forward = _stage(
     "rank_forward", [Norm], "Tensor x, Tensor? gamma, Tensor? beta, Tensor mean, Tensor variance", "(Tensor, Tensor)",
-    lambda norm, x, *vectors: fake_forward(norm, x, None, *vectors),
+    lambda norm, x, *vectors: fake_forward(norm, x, vectors[1]),
 )  # fmt: skip
 rank_sums = _stage("rank_sums", [Norm], _BACKWARD_SCHEMA, "Tensor", lambda _, stats, x, *__: _per_channel(x, 2))
 rank_backward = _stage(
@@ -110,7 +110,7 @@ class _SyncNormFunction(torch.autograd.Function):
             return *through_reference(again, (x, gamma, beta), ctx.needs_input_grad, (dy,)), None, None, None
 
         # As in PyTorch, the gradients of gamma and beta are this rank's own, and DDP averages them.
-        needs = NormGradients._make((*ctx.needs_input_grad[:3], False, False))
+        needs = NormGradients(*ctx.needs_input_grad[:3], dshift=False, dother=False)
         sums = rank_sums(norm, stats, x, dy, gamma, beta)
         means = _sum_over_ranks(sums, ranks) / totals if needs.dx else sums
         return *rank_backward(norm, needs, stats, x, dy, gamma, beta, sums, means), None, None, None
@@ -163,4 +163,4 @@ class SyncNormOp(NamedTuple):
 
     def on_this_rank(self, x: Tensor, *state: Any) -> tuple[Tensor]:
         """Normalise with no collective, for a tool that the other ranks may not be running."""
-        return (reference.normalise(self.norm, (), x, None, *state),)
+        return (reference.normalise(self.norm, (), x, (), *state),)

@@ -73,8 +73,7 @@ class RnnRoute(NamedTuple):
     def unhooked(self) -> int:
         return self.differentiable  # the packed steps' first rows
 
-    @property
-    def has_double_backward(self) -> bool:
+    def has_double_backward(self, needs: Sequence[bool]) -> bool:
         return False
 
     @property
