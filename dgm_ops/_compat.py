@@ -84,12 +84,12 @@ _DEVICE_MODE = _find("torch.utils._device:DeviceContext")
 def function_mode_is_active() -> bool:
     """Return whether a TorchFunctionMode is watching.
 
-    The mode behind `torch.set_default_device` and `with torch.device(...)` does not count.
+    The mode behind `torch.set_default_device` and `with torch.device(...)` does not count, nor does `explain`'s.
     """
     if not count_function_modes():
         return False
     modes = _function_modes()
-    return not modes or any(type(mode) is not _DEVICE_MODE for mode in modes)
+    return not modes or any(type(one) is not _DEVICE_MODE and not hasattr(one, "_dgm_ops_passive") for one in modes)
 
 
 def _plain_keys() -> int:

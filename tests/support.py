@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dgm_ops._activations import ACTIVATIONS, module_for
 from dgm_ops._check.cases import scramble
 from dgm_ops._check.parity import Trial, compare, twin
 from dgm_ops._compat import run_by_dynamo
@@ -37,6 +38,18 @@ def data(*shape, dtype=torch.float32, channels_last=False, mean=0.5, spread=1.0,
     return (x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x).requires_grad_()
 
 
+every_activation = pytest.mark.parametrize("name", ACTIVATIONS)
+
+
+def activation(name, channels=1):
+    """Its settings are not the defaults, and PReLU's slopes differ."""
+    if name == "prelu":
+        module = nn.PReLU(channels)
+        nn.init.uniform_(module.weight, -0.5, 0.5)
+        return module
+    return nn.ELU(0.7) if name == "elu" else module_for(name, 0.2)
+
+
 def prepared(module, dtype=torch.float32, device=DEVICE):
     return scramble(module).to(device, dtype)
 
@@ -64,19 +77,23 @@ def assert_same_behaviour(stock, ours, scenario):
 
 
 class _OpLog(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, size):
         super().__init__()
-        self.names = []
+        self.names, self.size = [], size
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.names.append(func.overloadpacket.__name__)
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if self.size is None or (
+            not func.is_view and getattr(first(result), "shape", torch.Size()).numel() == self.size
+        ):
+            self.names.append(func.overloadpacket.__name__)
+        return result
 
 
 @contextlib.contextmanager
-def ops_run():
-    """The names of the ops that reach the dispatcher, ours among them."""
-    with _OpLog() as log:
+def ops_run(size=None):
+    """The names of the ops that reach the dispatcher, ours among them. Or of those that write `size` values."""
+    with _OpLog(size) as log:
         yield log.names
 
 

@@ -102,7 +102,7 @@ def out_of_reach(dtype: torch.dtype, x: Tensor) -> Reason | None:
         return Reason(Why.DTYPE, (dtype,))
     if not x.is_cuda and not (x.is_cpu and device.cpu_stand_in is not None):
         return Reason(Why.DEVICE, (x.device.type,))
-    if not device.HAS_TRITON:
+    if not device.HAS_TRITON and not device.previewing():
         return Reason(Why.NO_TRITON)
     return None if _is_supported(x.device) else Reason(Why.OLD_GPU)
 

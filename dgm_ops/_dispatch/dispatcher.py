@@ -51,10 +51,13 @@ def call(op: Op, *tensors: Any) -> Any:
 
         choice = choose(op, tensors)
         return _on_torch(op, choice, *tensors) if choice.route is None else dynamo.run_route(choice.route, tensors)
+    listener = journal.listener
+    if listener is not None and listener.previews:
+        return listener.run_op(op, Plan(choose(op, tensors), None, op.reference), tensors)
     key, executor = _key(op, tensors)
     plan = plans.get(key) or _remembered(key, _plan_op(op, tensors, executor))
-    if journal.listener is not None:
-        return journal.listener.run_op(op, plan, tensors)
+    if listener is not None:
+        return listener.run_op(op, plan, tensors)
     if _compat.top_saved_tensors_hooks(True) and (choice := checkpoints.pinned(op, plan.choice)) != plan.choice:
         return op.reference(*tensors) if choice.route is None else run_route(choice.route, *tensors)
     return plan.run(*tensors)

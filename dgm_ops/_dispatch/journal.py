@@ -7,6 +7,8 @@ from .plan import Op, Plan, Tensors
 
 
 class Listener(Protocol):
+    previews: bool  # the routes of a GPU that is not there, so nothing may be compiled
+
     def run_op(self, op: Op, plan: Plan, tensors: Tensors) -> Any:
         """Run the call in the dispatcher's place, and return its outputs."""
 

@@ -86,6 +86,9 @@ def cause(reasons: Sequence[Reason]) -> str:
     return ", and ".join(reason.why.value[0].format(*reason.details) for reason in _telling(reasons))
 
 
+def cure(reasons: Sequence[Reason]) -> str:
+    return next((reason.why.value[1] for reason in _telling(reasons) if reason.why.value[1]), "")
+
+
 def cause_and_cure(reasons: Sequence[Reason]) -> str:
-    cures = [reason.why.value[1] for reason in _telling(reasons) if reason.why.value[1]]
-    return ". ".join([cause(reasons), *cures[:1]])
+    return ". ".join(filter(None, (cause(reasons), cure(reasons))))

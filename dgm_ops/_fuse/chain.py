@@ -61,11 +61,11 @@ class Chain:
 
     def extend(self, layers: list[Any]) -> bool:
         """Append the layers if they can follow."""
-        if self.sum is None and self.product is None:
-            self.layers.extend(layers)
-            self.parked = False
-            return True
         working = [layer for layer in layers if type(layer) not in IDENTITIES]
+        if self.sum is None and self.product is None:
+            self.layers += working
+            self.parked &= not working
+            return True
         if len(working) != 1 or type(working[0]) not in MODULES or self.activation is not None:
             return not working
         name, slope = described(working[0])

@@ -108,6 +108,9 @@ class Queue:
                 x = self.tensor(self.value(x))
                 return callee(x, *map(self.plain, args), **{key: self.plain(one) for key, one in keywords.items()})
             layers = None if layer is None else [layer]
+        elif (callee is hasattr or callee is getattr) and args and type(args[0]) is str and _is_plain_read(x, args[0]):
+            if callee is hasattr or len(args) == 2:  # It cannot raise.
+                return callee(x, *args, **keywords)
         elif not args and not keywords:
             layers = [callee] if fusable(callee) else layers_in(callee)
         if layers is None:
@@ -346,6 +349,14 @@ class Queue:
 def _has_plain_lookup(kind: type) -> bool:
     """Dynamo 2.11 would answer no for every class, if it traced this."""
     return kind.__getattribute__ is _GETATTRIBUTE
+
+
+def _is_plain_read(owner: Any, name: str) -> bool:
+    """Return whether looking for the attribute runs none of the user's code, even if it is not there."""
+    kind = type(owner)
+    if not isinstance(owner, nn.Module) or kind.__getattr__ is not _GETATTR or not _has_plain_lookup(kind):
+        return False
+    return type(getattr(kind, name, _ABSENT)) in (_Absent, *_SCALARS, FunctionType)
 
 
 def _stored(owner: Any, name: str) -> Any:

@@ -79,9 +79,14 @@ def _same_random_state(tensors: Sequence[Any]) -> Iterator[None]:
 class DryRun:
     """Subclasses hear of each op through `note` and `credit`, and of each module that was called through `entered`."""
 
-    def __init__(self, function: str, model: nn.Module) -> None:
-        require_module(function, model)
-        self.model = model
+    previews = False
+
+    def __init__(self, function: str, entry: Any) -> None:
+        """`entry` is a module, or a method of one."""
+        model = entry if isinstance(entry, nn.Module) else getattr(entry, "__self__", entry)
+        require_module(function, model if isinstance(model, nn.Module) else entry)
+        self.model: nn.Module = model
+        self._entry = entry
         self.names = {id(module): name for name, module in model.named_modules()}
         self.calls: list[nn.Module] = []  # that have begun and not ended, the innermost last
 
@@ -128,7 +133,8 @@ class DryRun:
 
         return call
 
-    def run(self, inputs: Sequence[Any], keywords: dict[str, Any]) -> None:
+    def run(self, inputs: Sequence[Any], keywords: dict[str, Any], context: Any = None) -> None:
+        """Call the model, inside `context` if there is one."""
         modules = [module for module in self.model.modules() if not isinstance(module, torch.jit.ScriptModule)]
         with contextlib.ExitStack() as stack:
             stack.enter_context(_same_random_state([*self.model.parameters(), *tree_leaves((inputs, keywords))]))
@@ -149,4 +155,8 @@ class DryRun:
             stack.callback(setattr, journal, "listener", journal.listener)
             journal.listener = self
             inputs, keywords = tree_map(copier, (inputs, keywords))
-            self.model(*inputs, **keywords)
+            stack.enter_context(context or contextlib.nullcontext())
+            if self._entry is self.model:
+                self.model(*inputs, **keywords)
+            else:
+                self._watch(self.model, lambda: self._entry(*inputs, **keywords), inputs, keywords)

@@ -1,29 +1,29 @@
-"""`explain`: which route each layer takes, or why PyTorch runs it and what would change that."""
+"""`explain`: how much of a model is fused, which route each layer takes, and what would change the rest."""
 
 import collections
-import dataclasses
+import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
+from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import nn as ours
-from .._compat import function_mode_is_active, has_global_hook
 from .._dispatch.plan import Op, Plan
-from .._dispatch.reasons import Reason, Why, cause_and_cure
 from .._fuse import classes
 from .._fuse.type_tests import tested_in
+from .._ops.conv.op import ConvOp, output_shape
+from ..kernels.runtime import device
 from ..kernels.settings import NO_NORM
-from ..nn._children import CONVERTED, SKIPPED, unwatched
-from ..nn._interception import intercepted
-from ..nn._norm import NORMS
+from ..nn._children import CONVS, IDENTITIES, unwatched
+from . import causes, stock_calls
+from .causes import Cause, Origin
 from .dry_run import DryRun
-from .printable import rendered
+from .explanation import Explanation, Miss, Row
+from .stock_calls import Line
 
-_CONVS = (nn.Conv2d, nn.ConvTranspose2d)
 _KINDS = {"ConvOp": "convolution", "NormOp": "norm", "SyncNormOp": "sync norm", "RnnOp": "recurrent"}
-_FUSE_FIRST = "Call dgm_ops.fuse(model) first"
 _CHANNELS_LAST = (
     "Instance and group norm keep channels_last, where PyTorch returns NCHW on a GPU, so a later .view may fail. "
     "Use .reshape, or fuse with skip="
@@ -32,160 +32,232 @@ _NOT_AN_INSTANCE = (
     "A fused recurrent layer is not an instance of torch.nn.LSTM, GRU or RNN. Run initialisers that test for that "
     "before fuse, or fuse with skip="
 )
+_ARITHMETIC = {"add": "add", "iadd": "add", "radd": "add", "mul": "mul", "imul": "mul", "rmul": "mul"}
+_INPUT = Origin("the model's input")
 
 
-class Row(NamedTuple):
-    """One op."""
-
-    layers: tuple[str, ...]  # their names in the model
-    kinds: tuple[str, ...]  # their classes' names, and the functions among them
-    shape: tuple[int, ...]  # of the input
-    route: str  # "cuda", "triton", "triton-half", "triton-double", "cudnn" or "torch"
-    reason: str  # why it is not wholly on our kernels, and what would change that
+class _Site(NamedTuple):
+    line: Line
+    block: nn.Module
 
 
-@dataclasses.dataclass
-class Explanation:
-    rows: list[Row]
-    notes: list[str]
+class _Call(NamedTuple):
+    """One that PyTorch ran."""
 
-    def __repr__(self) -> str:
-        reasons = dict.fromkeys(row.reason for row in self.rows if row.reason)
-        marks = {reason: f"[{number}]" for number, reason in enumerate(reasons, 1)}
-        cells = [
-            (_span(layers), " + ".join(kinds), "x".join(map(str, shape)), route, marks.get(reason, ""))
-            for layers, kinds, shape, route, reason in self.rows
-        ]
-        counts = collections.Counter(row.route for row in self.rows).most_common()
-        summary = ", ".join(f"{count} on {route}" for route, count in counts)
-        summary = f"Ops: {summary}." if counts else "No convolution, norm or recurrent layer ran."
-        footnotes = [f"{mark} {reason}." for reason, mark in marks.items()]
-        return rendered(("layers", "op", "input", "route", "why"), cells, [summary, *footnotes, *self.notes])
+    kind: str
+    layer: str
+    values: int
+    is_traffic: bool
+    line: Line
+    cause: Cause
 
 
-def _span(names: Sequence[str]) -> str:
-    """Join the names of an op's layers. Siblings name their parent once."""
-    parent = names[0].rpartition(".")[0] + "."
-    return ", ".join([names[0] or "(model)", *(name.removeprefix(parent) for name in names[1:])])
+def _data(x: Any) -> Any:
+    return x.data if isinstance(x, nn.utils.rnn.PackedSequence) else x
 
 
 def _shape(x: Any) -> tuple[int, ...]:
-    x = x.data if isinstance(x, nn.utils.rnn.PackedSequence) else x
-    return tuple(x.shape) if isinstance(x, Tensor) else ()
-
-
-def _is_fused(module: nn.Module) -> bool:
-    return CONVERTED in module.__dict__ or isinstance(module, ours.Sequential) or classes.is_our_subclass(type(module))
+    return tuple(_data(x).shape) if isinstance(_data(x), Tensor) else ()
 
 
 class _Explainer(DryRun):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__("explain", model)
+        self.previews = not torch.cuda.is_available() and device.cpu_stand_in is None
         self.rows: list[Row] = []
-        self._tested = tested_in(model)
+        self.stock: list[_Call] = []
+        self.fused_values = 0
+        self._tested = tested_in(self.model)
         self._keep_their_layout: list[int] = []  # of the rows
-        self._obstacles: dict[int, str | None] = {}  # to fusing the children of a module that is being called
+        self._obstacles: dict[int, Cause | None] = {}  # to fusing the children of a module that is being called
+        self._origins = WeakIdKeyDictionary()  # of tensors
+        self._deferred: dict[int, _Site] = {}  # by layer
+        self._in_op, self._stock_before_op = False, 0
+        self._cells: dict[tuple[nn.Module, Line], list[int]] = collections.defaultdict(list)
 
     def _name(self, module: nn.Module) -> str:
         return self.names.get(id(module)) or type(module).__name__ * (module is not self.model)
 
+    def _block(self) -> nn.Module:
+        """Return the innermost module that is being called and has code of its own."""
+        return next((one for one in reversed(self.calls) if not _is_a_stock_leaf(one)), self.model)
+
+    def _site(self, layers: Sequence[Any]) -> tuple[_Site, bool]:
+        """Return where the user's code called the first of these, and whether that code is rewritten."""
+        late = stock_calls.our_frame("_fuse/chain.py", "run") or stock_calls.our_frame(
+            "_fuse/chain.py", "run_up_to_the_norm"
+        )
+        known = [self._deferred[id(layer)] for layer in layers if id(layer) in self._deferred] if late else []
+        rewritten = bool(late or stock_calls.our_frame("nn/_matching.py", "run_fusable"))
+        return known[0] if known else _Site(stock_calls.calling_line(), self._block()), rewritten
+
+    def defer(self, layers: Sequence[Any]) -> None:
+        self._deferred.update(dict.fromkeys(map(id, layers), _Site(stock_calls.calling_line(), self._block())))
+
+    # Our ops.
+
+    def run_op(self, op: Op, plan: Plan, tensors: Any) -> Any:
+        self._in_op = True
+        try:
+            outputs = super().run_op(op, plan, tensors)
+        finally:
+            self._in_op = False
+        norm = getattr(op, "norm", None)
+        if norm is not None and outputs is not None:
+            self._origins[outputs[0]] = Origin(op.name, True, norm.activation is not None, norm.kind != "none")
+        return outputs
+
     def note(self, op: Op, plan: Plan, tensors: Any) -> None:
         caller, x, choice = self.calls[-1] if self.calls else self.model, tensors[0], plan.choice
         kind = type(caller).__name__ if isinstance(caller, classes.LAYERS) else _KINDS[type(op).__name__]
-        per_sample = choice.route is not None and getattr(op, "norm", NO_NORM).kind in ("instance", "group")
+        norm, cause = getattr(op, "norm", NO_NORM), causes.of_reasons(choice.reasons)
+        per_sample = choice.route is not None and norm.kind in ("instance", "group")
         if per_sample and x.dim() > 3 and x.stride(1) == 1 and not x.is_contiguous():
             self._keep_their_layout.append(len(self.rows))
-        self.rows.append(Row((self._name(caller),), (kind,), _shape(x), choice.name, cause_and_cure(choice.reasons)))
+        self.rows.append(Row((self._name(caller),), (kind,), _shape(x), choice.name, str(cause)))
+        self._stock_before_op = len(self.stock)
+
+        shape = output_shape(op.params, x.shape, tensors[1].shape) if isinstance(op, ConvOp) and x.dim() == 4 else None
+        names = (norm.input_activation, norm.kind != "none" and f"{norm.kind}_norm", norm.activation)
+        parts = [(name, math.prod(shape or x.shape), choice.route is not None) for name in names if name]
+        if isinstance(op, ConvOp) and (leading := op.params.activation[0]):
+            parts.append((leading, x.numel(), choice.route is not None and choice.route.ours))
+        for name, values, fused in parts:
+            self.fused_values += values * fused
+            if not fused and op.name != "sync_batch_norm":  # Its module then calls PyTorch's functions.
+                self.stock.append(_Call(name, self._name(caller), values, True, stock_calls.calling_line(), cause))
+        if choice.route is None and type(op).__name__ == "RnnOp":
+            self.stock.append(_Call(kind, self._name(caller), x.numel(), False, stock_calls.calling_line(), cause))
 
     def credit(self, layers: Sequence[Any]) -> None:
         modules = [layer for layer in layers if id(layer) in self.names]
-        kinds = [getattr(layer, "__name__", type(layer).__name__) for layer in layers if layer is not None]
-        kinds = ["add" if kind.endswith("add") else kind for kind in kinds if kind != "Identity"]
+        working = [layer for layer in layers if layer is not None and type(layer) not in IDENTITIES]
+        kinds = [getattr(layer, "__name__", type(layer).__name__) for layer in working]
+        kinds = [_ARITHMETIC.get(kind.rpartition("_")[2], kind) for kind in kinds]
         row = self.rows[-1]
         self.rows[-1] = row._replace(layers=tuple(map(self._name, modules)) or row.layers, kinds=tuple(kinds))
-
-    def _obstacle_in(self, block: nn.Module) -> str | None:
-        """Return why the block calls its children one by one, or None."""
-        name, stock = type(block).__name__, classes.stock_class(classes.plain_class(block))
-        if has_global_hook():
-            return "a global module hook must see every call. Remove it"
-        if function_mode_is_active():
-            return cause_and_cure([Reason(Why.FUNCTION_MODE)])
-        if intercepted():
-            return "a function of torch.nn.functional or a method of its layers has been replaced, and must be called"
-        if "forward" in block.__dict__:
-            return f"{name} has a forward set on the instance"
-        if isinstance(block, ours.Sequential):
-            return None
-        if _is_fused(block):
-            changed = classes.plain_class(block) is not classes.fused_class(stock, block._modules)
-            return f"{name} has changed since it was fused. Call dgm_ops.fuse(model) again" if changed else None
-        if SKIPPED in block.__dict__ or (reason := classes.why_not_fused(block, self._tested)) is None:
-            return f"{name} is not fused. {_FUSE_FIRST}"
-        if reason is classes.NOTHING_TO_FUSE:
-            return None
-        return f"{name} is left as it is, because {reason}. In a Sequential its layers would fuse"
-
-    def _why_torch(self, layer: nn.Module, lazy: bool, x: Any) -> str:
-        """Return the reason for a layer that was called, and reached no op of ours."""
-        kind = classes.plain_class(layer)
-        if SKIPPED in layer.__dict__:
-            return "it is in the skip= of dgm_ops.fuse"
-        if lazy:
-            return "it is lazy. Call the model once first"
-        if kind not in _CONVS and kind not in NORMS:
-            if isinstance(layer, nn.modules.conv._ConvNd) and not isinstance(layer, _CONVS):
-                return "only 2-d convolutions have kernels"
-            return classes.why_not_fused(layer, self._tested) or f"it is not fused. {_FUSE_FIRST}"
-        if parametrize.is_parametrized(layer) or not unwatched(layer):
-            return "it has a hook, a parametrization or a forward of its own, which must run"
-        if kind in _CONVS and len(_shape(x)) == 3:
-            return cause_and_cure([Reason(Why.UNBATCHED)])
-        if len(self.calls) < 2:
-            return (
-                f"it is not fused. {_FUSE_FIRST}" if kind in NORMS else "in a Sequential it would take our convolution"
+        for index in range(self._stock_before_op, len(self.stock)):
+            self.stock[index] = self.stock[index]._replace(
+                layer=self.rows[-1].layers[0], line=self._site(layers)[0].line
             )
-        return (
-            self._obstacles.get(id(self.calls[-2]))
-            or "it is called by code that fuse does not rewrite. Call it from a method of its block"
+
+    # PyTorch's layers and functions.
+
+    def _why_called(self, layer: nn.Module, x: Any) -> Cause:
+        """Return the cause for a convolution, norm or recurrent layer that reached no op of ours."""
+        block = self._obstacles.get(id(self.calls[-2])) if len(self.calls) > 1 else None
+        if isinstance(layer, CONVS):
+            return causes.of_convolution(layer, len(_shape(x)), block, len(self.calls) < 2)
+        return block or (
+            causes.NOT_REWRITTEN
+            if len(self.calls) > 1
+            else causes.in_block(layer, self._tested) or causes.NOT_REWRITTEN
         )
 
     def entered(self, module: nn.Module, inputs: Sequence[Any], keywords: dict[str, Any]) -> Callable[[], None] | None:
         before, x = len(self.rows), next(iter([*inputs, *keywords.values()]), None)
-        if not isinstance(module, classes.LAYERS):
-            owns = any(isinstance(layer, classes.LAYERS) for layer in module.modules())
-            self._obstacles[id(module)] = self._obstacle_in(module) if owns else None
+        if isinstance(module, nn.RNNCellBase):
+            self._cells[module, stock_calls.calling_line()].append(math.prod(_shape(x)))
+        own = self._obstacles[id(module)] = causes.in_layer(module, self._tested)
+        if not isinstance(module, classes.LAYERS) or classes.is_our_subclass(type(module)):
+            self._obstacles[id(module)] = own if _is_a_stock_leaf(module) else causes.in_block(module, self._tested)
             return None
-
-        lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin)
 
         def after() -> None:
             if len(self.rows) == before:
-                names = (self._name(module),), (type(module).__name__,)
-                self.rows.append(Row(*names, _shape(x), "torch", self._why_torch(module, lazy, x)))
+                name, kind, cause = self._name(module), type(module).__name__, own or self._why_called(module, x)
+                self.rows.append(Row((name,), (kind,), _shape(x), "torch", str(cause)))
+                if isinstance(module, nn.RNNBase):
+                    self.stock.append(_Call(kind, name, math.prod(_shape(x)), False, stock_calls.calling_line(), cause))
             elif not isinstance(module, nn.RNNBase) and not self.rows[-1].reason and len(self.calls) > 1:
                 obstacle = self._obstacles.get(id(self.calls[-2]))
-                alone = obstacle if unwatched(module) else "it has a hook, which must see its own result"
-                if alone:
+                if alone := obstacle if unwatched(module) else "it has a hook, which must see its own result":
                     self.rows[-1] = self.rows[-1]._replace(reason=f"nothing is fused into it: {alone}")
 
         return after
 
-    def notes(self) -> list[str]:
-        recurrent = [module for module in self.model.modules() if isinstance(module, nn.RNNBase) and _is_fused(module)]
+    def hear(self, function: str, arguments: Sequence[Any], result: Any) -> None:
+        tensors = [one for one in arguments[:2] if isinstance(one, Tensor)]
+        if self._in_op or not isinstance(result, Tensor) or not tensors:
+            return
+        origins: list[Origin] = [self._origins.get(one, _INPUT) for one in tensors]
+        follows_a_norm = any(origin.normalised and not origin.activated for origin in origins)
+        joins = function in _ARITHMETIC and len(tensors) == 2 and follows_a_norm
+        if (joins or function in stock_calls.TRAFFIC) and not stock_calls.our_frame("_dispatch/dispatcher.py", "call"):
+            self._missed(function, origins[0], (result if joins else tensors[0]).numel())
+        if joins:
+            self._origins[result] = Origin("a norm's sum", ours=True)
+        elif result is not tensors[0] or function in (*stock_calls.TRAFFIC, *_ARITHMETIC):
+            self._origins[result] = Origin(
+                function, activated=function in stock_calls.TRAFFIC and "norm" not in function
+            )
+            if function in stock_calls.NORMS or (
+                function.startswith("conv") and len(arguments) > 2 and arguments[2] is not None
+            ):
+                self._origins[result] = Origin(function, ours=True)
+
+    def _missed(self, function: str, origin: Origin, values: int) -> None:
+        running = stock_calls.running_layers()
+        layer = next((one for one in running if isinstance(one, nn.Module) and _is_a_stock_leaf(one)), None)
+        if layer is None and self.calls and isinstance(self.calls[-1], classes.LAYERS):
+            layer = self.calls[-1]
+        chains = [one.layers for one in running if hasattr(one, "takes_a_residual")]
+        site, rewritten = self._site([layer, *(chains[0] if chains else ())])
+        named = layer is not None and id(layer) in self.names
+        before = self._obstacles.get(id(layer)) or self._obstacles.get(id(site.block))
+        if function in _ARITHMETIC:
+            cause = before or causes.SUM
+        elif function in stock_calls.NORMS:
+            cause = before or (self._why_called(layer, None) if named else causes.NOT_REWRITTEN)  # type: ignore[arg-type]
+        else:
+            apart = causes.of_activation(origin, site.block, rewritten)
+            cause = causes.has_no_kernel(function, layer, origin) or (before if origin.ours else None) or apart
+        kind = type(layer).__name__ if named and function not in _ARITHMETIC else _ARITHMETIC.get(function, function)
+        name = self._name(layer if named else site.block)  # type: ignore[arg-type]
+        self.stock.append(_Call(kind, name, values, function not in _ARITHMETIC, site.line, cause))
+
+    # The result.
+
+    def _notes(self) -> list[str]:
+        recurrent = [one for one in self.model.modules() if isinstance(one, nn.RNNBase) and causes.is_fused(one)]
         concerned = {
             _CHANNELS_LAST: [name for index in self._keep_their_layout for name in self.rows[index].layers],
             _NOT_AN_INSTANCE: [self._name(module) for module in recurrent],
         }
         return [f"{note}{list(dict.fromkeys(names))}." for note, names in concerned.items() if names]
 
+    def explanation(self) -> Explanation:
+        loops = [
+            _Call(
+                kind := type(cell).__name__, self._name(cell), sum(sizes), False, line, causes.cells(kind, len(sizes))
+            )
+            for (cell, line), sizes in self._cells.items()
+        ]
+        alike = collections.defaultdict(list)
+        for call in (*self.stock, *loops):
+            alike[call.kind, call.is_traffic, call.line, call.cause].append(call)
+        total = self.fused_values + sum(call.values for call in self.stock if call.is_traffic)
+        misses = []
+        for (kind, is_traffic, line, cause), calls in alike.items():
+            values, layers = sum(call.values for call in calls), tuple(dict.fromkeys(call.layer for call in calls))
+            share = values / max(total, 1) if is_traffic else None
+            misses.append(Miss(kind, layers, values, share, line.file, line.number, *cause))
+        misses.sort(key=lambda miss: -miss.values)
+        return Explanation(self.rows, self._notes(), misses, self.fused_values, total, self.previews)
 
-def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
-    """Run `model(*inputs, **keywords)` once, and tell each layer's route, or why PyTorch ran it. Print the result.
 
-    The routes are those of the model's present mode, under the caller's autocast, gradient mode and `backends`. The
-    model, the inputs and the random state are left as they were.
+def _is_a_stock_leaf(module: nn.Module) -> bool:
+    return not module._modules and type(module).forward.__module__.startswith(("torch.", "dgm_ops."))
+
+
+def explain(model: nn.Module | Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Explanation:
+    """Run `model(*inputs, **keywords)` once, and tell how much is fused, what is not, and each layer's route. Print it.
+
+    `model` may be a module's method, such as `vae.decode`. The routes are those of the model's present mode, under the
+    caller's autocast, gradient mode and `backends`. On a machine with no GPU they are an H100's. The model, the inputs
+    and the random state are left as they were.
     """
     explainer = _Explainer(model)
-    explainer.run(inputs, keywords)
-    return Explanation(explainer.rows, explainer.notes())
+    with device.standing_in(device.PREVIEWED_H100) if explainer.previews else contextlib.nullcontext():
+        explainer.run(inputs, keywords, stock_calls.Watcher(explainer.hear))
+    return explainer.explanation()

@@ -114,7 +114,7 @@ def _agree(results: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
 class Tuner(DryRun):
     """Times each layer as the forward pass reaches it, on the values that it gets there, unless it is `known`."""
 
-    def __init__(self, model: nn.Module, known: Container[str] = ()) -> None:
+    def __init__(self, model: Any, known: Container[str] = ()) -> None:
         super().__init__("tune", model)
         self._known = known
         self.rows: dict[device.Gpu, dict[str, Row]] = {}
@@ -189,7 +189,7 @@ def _is_random(call: _Call) -> bool:
     return isinstance(layer, nn.RNNBase) and layer.training and layer.dropout > 0
 
 
-def tune(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Tuning:
+def tune(model: nn.Module | Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Tuning:
     """Time each route of each layer that `model(*inputs, **keywords)` reaches, and store the winners for this GPU.
 
     PyTorch's own ops are among the routes. Later calls and later processes take the winners without timing anything.

@@ -36,6 +36,7 @@ class Gpu(NamedTuple):
 PROCESSORS = {80: 108, 86: 72, 89: 128, 90: 132, 100: 148, 120: 170}  # A100, A10, RTX 4090, H100, B200, RTX 5090
 _CACHE_MEGABYTES = {80: 40, 86: 6, 89: 72, 90: 50, 100: 126, 120: 96}
 EMULATED_H100 = Gpu(ordinal=-1, capability=90, processors=132, emulated=True)
+PREVIEWED_H100 = Gpu(ordinal=-2, capability=90, processors=132)  # `explain` chooses routes for it, and runs none.
 _DISTRIBUTED = torch.distributed.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
@@ -52,6 +53,11 @@ def standing_in(gpu: Gpu | None) -> Iterator[None]:
         yield
     finally:
         cpu_stand_in = previous
+
+
+def previewing() -> bool:
+    """Return whether routes are being chosen on the assumption that every kernel builds."""
+    return cpu_stand_in is PREVIEWED_H100
 
 
 def typical_gpu(capability: int) -> Gpu:

@@ -125,7 +125,7 @@ def _without_cuda(
         return Reason(Why.SAMPLE_TOO_LARGE)
     if not _cuda_fits(tuple(conv), tuple(map(operator.index, weight.shape)), dtype.itemsize, x.device):
         return Reason(Why.CUDA_GEOMETRY)
-    if failure := _build_failure(x.device, torch.compiler.is_dynamo_compiling()):
+    if failure := not device.previewing() and _build_failure(x.device, torch.compiler.is_dynamo_compiling()):
         return Reason(Why.CUDA_FAILED, (failure,))
     return None if norm.kind == "none" else norms.without_cuda(norm, dtype, x.device)
 

@@ -140,7 +140,7 @@ def without_cuda(norm: Norm, dtype: torch.dtype, where: torch.device) -> Reason 
     """Return why this norm's CUDA kernels cannot run, or None. The first call builds them."""
     if reason := forbidden("cuda"):
         return reason
-    failure = _build_failure(dtype, where, variant_of(norm))
+    failure = None if device.previewing() else _build_failure(dtype, where, variant_of(norm))
     return None if failure is None else Reason(Why.CUDA_FAILED, (failure,))
 
 
