@@ -153,3 +153,9 @@ def recurrent_results(recurrence: Recurrence, x: torch.Tensor, w_hh: torch.Tenso
         (directions, rows, cell.kept * hidden) if recurrence.training and cell.kept else None,
     )
     return tuple(None if shape is None else empty(shape, x.dtype, x.device) for shape in shapes)
+
+
+def projected_results(m: torch.Tensor, m_n: torch.Tensor, w_hr: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a projecting LSTM's uninitialised output and h_n, given those of its time loop."""
+    shapes = (*m.shape[:-1], m_n.shape[0] * w_hr.shape[0]), (*m_n.shape[:2], w_hr.shape[0])
+    return empty(shapes[0], m.dtype, m.device), empty(shapes[1], m.dtype, m.device)

@@ -46,13 +46,15 @@ def _operand(steps: Builder, matrix: Tensor) -> tuple[Tensor, bool, int]:
 
     cuBLAS is column-major, so it sees the transpose of a row-major matrix.
     """
-    if matrix.is_contiguous() or not matrix.t().is_contiguous():
-        return steps.contiguous(matrix), False, matrix.shape[1]
-    return matrix, True, matrix.shape[0]
+    if not matrix.is_contiguous():
+        for transposed, lines in [(False, matrix), (True, matrix.t())]:
+            if lines.stride(1) == 1 and lines.shape[1] <= lines.stride(0) < 2**31:
+                return matrix, transposed, lines.stride(0)
+    return steps.contiguous(matrix), False, matrix.shape[1]
 
 
 def matmul(steps: Builder, a: Tensor, b: Tensor, tf32: bool, *, out: Tensor | None = None, add: bool = False) -> Tensor:
-    """Return a @ b, written into a contiguous `out` if given, or added to it."""
+    """Return a @ b, written into `out` if given, or added to it. `out` may be some columns of a wider matrix."""
     out = empty((a.shape[0], b.shape[1]), a.dtype) if out is None else out
     if a.dtype != torch.float32 or tf32 == matmul_allows_tf32():
         if add:
@@ -60,6 +62,8 @@ def matmul(steps: Builder, a: Tensor, b: Tensor, tf32: bool, *, out: Tensor | No
         else:
             steps.call(_aten.mm.out, a, b, out=out)
         return out
+    if not out.is_contiguous():  # The executors give cuBLAS no leading dimension for the result.
+        return steps.copy(matmul(steps, a, b, tf32, out=steps.contiguous(out) if add else None, add=add), out)
     (a, transpose_a, lead_a), (b, transpose_b, lead_b) = _operand(steps, a), _operand(steps, b)
     compute_type = COMPUTE_32F_FAST_TF32 if tf32 else COMPUTE_32F_PEDANTIC
     shape = GemmShape(

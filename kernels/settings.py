@@ -153,6 +153,7 @@ class RecurrenceGradients(NamedTuple):
     dw_ih: bool
     dw_hh: bool
     dbias: bool
+    dw_hr: bool = False
 
 
 def conv_allows_tf32() -> bool:

@@ -10,6 +10,7 @@ namespace dgm::rnn {
 struct StepArguments {
   Call call;
   int64_t batch, features;
+  int64_t width;  // of h0, which an LSTM's projection makes smaller than the hidden size
   const Element *x, *w_ih, *w_hh, *b_ih, *b_hh, *h0, *c0;
   const uint8_t* resets;
   Element *output, *cells, *h_n, *c_n;
@@ -29,9 +30,10 @@ DGM_KERNEL(kGates* kWarpSize) void single_step(const StepArguments a) {
   // Neighbouring blocks read the same weights, and find them in cache.
   const int unit = block_index() / int(a.batch), sample = block_index() % int(a.batch);
   const int64_t row = warp_index() * kHidden + unit, offset = sample * kHidden + unit;
+  const int width = Cell::kHasC ? a.width : kHidden;
   const bool carries = a.h0 && !(a.resets && load(a.resets + sample));
   const float input = warp_dot(a.w_ih + row * a.features, a.x + sample * a.features, a.features);
-  const float state = carries ? warp_dot(a.w_hh + row * kHidden, a.h0 + sample * kHidden, kHidden) : 0.0f;
+  const float state = carries ? warp_dot(a.w_hh + row * width, a.h0 + sample * width, width) : 0.0f;
   StepTerms* shared = shared_memory<StepTerms>();
   if (lane_index() == 0) store_shared(shared->input + warp_index(), input), store_shared(shared->state + warp_index(), state);
   sync_block();
@@ -39,7 +41,7 @@ DGM_KERNEL(kGates* kWarpSize) void single_step(const StepArguments a) {
 
   StepTerms terms = load_shared(shared);
   Biases(a.b_ih, a.b_hh, unit).add_to(terms.input, terms.state);
-  float h = carries ? load_or_zero(a.h0, offset) : 0.0f, c = carries ? load_or_zero(a.c0, offset) : 0.0f;
+  float h = carries && !Cell::kHasC ? load_or_zero(a.h0, offset) : 0.0f, c = carries ? load_or_zero(a.c0, offset) : 0.0f;
   float saved[kGates + Cell::kKept];
   Cell::forward(terms.input, terms.state, h, c, saved);
   store_if_given(a.output, offset, h), store_if_given(a.h_n, offset, h);

@@ -52,7 +52,6 @@ class Why(enum.Enum):
     TRITON_FASTER = "Triton is expected to be faster at this size", "dgm_ops.tune measures both"
     NO_COLLECTIVES = "this PyTorch has no functional collectives", ""
 
-    PROJECTION = "it has a proj_size", "Project with a Linear after the layer instead"
     RNN_TOO_LARGE = "it has more than 2^30 steps in all, or more than 2^30 gates in a step", _SMALLER
     RNN_NEEDS_TF32 = "the CUDA kernels need TF32 for float32", _TF32.format("rnn")
     TRITON_HIDDEN = "hidden_size={} is above the Triton kernels' limit of {}", "Use a smaller hidden size"

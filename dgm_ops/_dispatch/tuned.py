@@ -103,6 +103,7 @@ def recurrent_key(stack: Any, batch: int, dtype: torch.dtype, tf32: bool, plain:
     steps = x.numel() // x.shape[-1] // batch
     return _sentence(
         dtype, (x, *weights), f"{stack.cell}/{stack.hidden}", f"layers/{stack.layers}",
+        stack.projection and f"projection/{stack.projection}",
         stack.directions == 2 and "bidirectional", x.dim() == 2 and "packed", not plain and "resets-or-cells",
         f"on {_about(steps)}x{_about(batch)}x{x.shape[-1]}", dtype == torch.float32 and tf32 and "tf32",
     )  # fmt: skip

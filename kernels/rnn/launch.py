@@ -3,23 +3,46 @@
 Forward is one matrix product for each direction's input terms, then the time loop of both. Backward is the time loop,
 then matrix products for the gradients of the weights and the input. Both backends save the same tensors.
 
-x is [steps, batch, features], or [rows, features] if it is packed. `weights` are w_ih, w_hh, b_ih and b_hh, then the
-same for the reverse direction.
+x is [steps, batch, features], or [rows, features] if it is packed.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..layout import empty, recurrent_results
-from ..matmul import matmul
 from ..runtime.builder import Builder
 from ..settings import CELLS, Recurrence, RecurrenceGradients, rnn_allows_tf32
-from . import on_cuda
+from . import on_cuda, products
 from .tensors import Backward, Forward, Sequences, Shape
 
 _aten = torch.ops.aten
+
+
+class Inputs(NamedTuple):
+    """What a layer takes. Each kind of weight has an entry for each direction."""
+
+    x: Tensor
+    h0: Tensor | None
+    c0: Tensor | None
+    w_ih: Sequence[Tensor]
+    w_hh: Sequence[Tensor]
+    biases: Sequence[Tensor | None]  # in the order of `Forward`
+    starts: Tensor | None
+    resets: Tensor | None
+
+    @classmethod
+    def of(cls, steps: Builder, x: Tensor, h0: Tensor | None, c0: Tensor | None, *others: Any) -> "Inputs":
+        """Gather a launcher's tensors: w_ih, w_hh, b_ih and b_hh, the same in reverse, `starts` and `resets`."""
+        *weights, starts, resets = others
+        w_ih, w_hh = ([one for one in weights[at::4] if one is not None] for at in (0, 1))
+        return cls(steps.contiguous(x), h0, c0, w_ih, w_hh, (*weights[2::4], *weights[3::4]), starts, resets)
+
+    @property
+    def rows(self) -> Tensor:
+        return self.x.flatten(0, -2)
 
 
 def _loops(recurrence: Recurrence) -> Any:
@@ -30,79 +53,89 @@ def _loops(recurrence: Recurrence) -> Any:
     return on_triton
 
 
-def _aligned(steps: Builder, w_hh: Any) -> Any:
-    if w_hh is None or (w_hh.is_contiguous() and steps.is_aligned(w_hh)):
+def _aligned(steps: Builder, w_hh: Tensor) -> Tensor:
+    if w_hh.is_contiguous() and steps.is_aligned(w_hh):
         return w_hh
     return steps.copy(w_hh, empty(w_hh.shape, w_hh.dtype))
 
 
 def _describe(
-    steps: Builder, recurrence: Recurrence, x: Tensor, h0: Tensor | None, weights: tuple[Tensor, ...],
-    starts: Tensor | None, resets: Tensor | None, gates: Tensor, kept: Tensor | None,
-) -> tuple[Shape, Sequences]:  # fmt: skip
-    length, batch = x.shape[:2] if starts is None else (len(starts) - 1, recurrence.packed_batch)
-    resets = None if resets is None else steps.contiguous(resets).view(torch.uint8)
-    w_hh, reverse = _aligned(steps, weights[1]), _aligned(steps, weights[5])
-    sequences = Sequences(starts, resets, w_hh, reverse, steps.contiguous(h0), gates, kept)
+    steps: Builder, recurrence: Recurrence, inputs: Inputs, gates: Tensor, kept: Tensor | None
+) -> tuple[Shape, Sequences]:
+    starts = inputs.starts
+    length, batch = inputs.x.shape[:2] if starts is None else (len(starts) - 1, recurrence.packed_batch)
+    resets = None if inputs.resets is None else steps.contiguous(inputs.resets).view(torch.uint8)
+    w_hh = [_aligned(steps, one) for one in inputs.w_hh]
+    reverse = w_hh[1] if len(w_hh) == 2 else None
+    sequences = Sequences(starts, resets, w_hh[0], reverse, steps.contiguous(inputs.h0), gates, kept)
     return Shape(length, batch, gates.shape[1], len(gates)), sequences
 
 
-def recurrent_forward(
-    steps: Builder, recurrence: Recurrence, x: Tensor, h0: Tensor | None, c0: Tensor | None, *others: Tensor
-) -> tuple[Tensor | None, ...]:
-    """Return output, h_n, c_n, cells, `gates` and `kept`. `others` are the weights, `starts` and `resets`."""
-    weights, (starts, resets) = others[:8], others[8:]
-    tf32 = rnn_allows_tf32()
-    if recurrence.backend == "cuda" and x.dtype == torch.float32 and not tf32:
+def forward_tensors(steps: Builder, recurrence: Recurrence, inputs: Inputs, *results: Tensor | None) -> Forward:
+    """Gather what forward takes and gives. `results` are the output, cells, h_n and c_n."""
+    if recurrence.backend == "cuda" and inputs.x.dtype == torch.float32 and not rnn_allows_tf32():
         raise RuntimeError("this recurrent layer was compiled while TF32 was allowed. Call torch.compiler.reset().")
-    directions = 1 if weights[4] is None else 2
-    output, h_n, c_n, cells, gates, kept = recurrent_results(recurrence, x, weights[1], directions)
     # Weights, biases and states are small beside the sequences, and nearly always contiguous already.
-    dense = map(steps.contiguous, (weights[2], weights[6], weights[3], weights[7], c0))
-    forward, rows = Forward._make((*dense, output, cells, h_n, c_n)), steps.contiguous(x).flatten(0, -2)
-
-    sampling = not recurrence.training and directions == 1 and len(rows) == h_n.shape[1] <= on_cuda.MAX_STEP_BATCH
-    if sampling and recurrence.backend == "cuda":
-        w_ih, w_hh, h0, resets = map(steps.contiguous, (weights[0], weights[1], h0, resets))
-        on_cuda.single_step(steps, recurrence.cell, rows, w_ih, w_hh, h0, resets, forward)
-    else:
-        terms = empty((directions, len(rows), len(weights[1])), x.dtype) if gates is None else gates
-        for direction in range(directions):
-            matmul(steps, rows, weights[4 * direction].t(), tf32, out=terms[direction])
-        shape, sequences = _describe(steps, recurrence, x, h0, weights, starts, resets, terms, kept)
-        _loops(recurrence).forward_loop(steps, recurrence, shape, sequences, forward)
-    return output, h_n, c_n, cells, gates, kept
+    return Forward._make((*map(steps.contiguous, (*inputs.biases, inputs.c0)), *results))
 
 
-def recurrent_backward(
-    steps: Builder, recurrence: Recurrence, needs: RecurrenceGradients,
-    dy: Tensor | None, dh_n: Tensor | None, dc_n: Tensor | None, dcells: Tensor | None,
-    gates: Tensor, kept: Tensor | None, x: Tensor, h0: Tensor | None, c0: Tensor | None, *others: Tensor,
-) -> tuple[Tensor | None, ...]:  # fmt: skip
-    """Return the gradients of x, h0, c0 and the weights."""
-    weights, (starts, resets) = others[:8], others[8:]
-    tf32 = rnn_allows_tf32()
-    gates, kept = steps.contiguous(gates), steps.contiguous(kept)
-    shape, sequences = _describe(steps, recurrence, x, h0, weights, starts, resets, gates, kept)
-    dinput = empty(gates.shape, x.dtype)
-    dstate = empty(gates.shape, x.dtype) if CELLS[recurrence.cell].terms_differ else None
-    h_before = empty((*gates.shape[:2], weights[1].shape[1]), x.dtype) if needs.dw_hh else None
-    dx, dh0, dc0 = (None if like is None else empty(like.shape, x.dtype) for like in (x if needs.dx else None, h0, c0))
-    backward = Backward._make((dy, *map(steps.contiguous, (dcells, dh_n, dc_n)), dinput, dstate, h_before, dh0, dc0))
+def is_sampling(recurrence: Recurrence, inputs: Inputs, forward: Forward) -> bool:
+    """Return whether `single_step` takes the whole layer."""
+    one_step = len(inputs.w_ih) == 1 and len(inputs.rows) == forward.h_n.shape[1] <= on_cuda.MAX_STEP_BATCH
+    return one_step and recurrence.backend == "cuda" and not recurrence.training
+
+
+def single_step(steps: Builder, recurrence: Recurrence, inputs: Inputs, forward: Forward) -> None:
+    w_ih, w_hh, h0, resets = map(steps.contiguous, (inputs.w_ih[0], inputs.w_hh[0], inputs.h0, inputs.resets))
+    on_cuda.single_step(steps, recurrence.cell, inputs.rows, w_ih, w_hh, h0, resets, forward)
+
+
+def input_terms(steps: Builder, inputs: Inputs, gates: Tensor | None) -> Tensor:
+    """Return the input's terms, in `gates` if backward will need those."""
+    shape = (len(inputs.w_ih), len(inputs.rows), len(inputs.w_ih[0]))
+    terms = empty(shape, inputs.x.dtype) if gates is None else gates
+    products.input_terms(steps, inputs.rows, inputs.w_ih, terms)
+    return terms
+
+
+def forward_loop(
+    steps: Builder, recurrence: Recurrence, inputs: Inputs, terms: Tensor, kept: Tensor | None, forward: Forward
+) -> None:
+    _loops(recurrence).forward_loop(steps, recurrence, *_describe(steps, recurrence, inputs, terms, kept), forward)
+
+
+def backward_loop(
+    steps: Builder, recurrence: Recurrence, inputs: Inputs, gates: Tensor, kept: Tensor | None,
+    grads: Sequence[Tensor | None], rebuilds_h: bool,
+) -> Backward:  # fmt: skip
+    """Add backward's time loop, and return its tensors. `grads` are dy, dcells, dh_n and dc_n."""
+    shape, sequences = _describe(steps, recurrence, inputs, steps.contiguous(gates), steps.contiguous(kept))
+    dtype = inputs.x.dtype
+    dinput = empty(gates.shape, dtype)
+    dstate = empty(gates.shape, dtype) if CELLS[recurrence.cell].terms_differ else None
+    h_before = empty((*gates.shape[:2], inputs.w_hh[0].shape[1]), dtype) if rebuilds_h else None
+    dh0, dc0 = (None if like is None else empty(like.shape, dtype) for like in (inputs.h0, inputs.c0))
+    backward = Backward._make((grads[0], *map(steps.contiguous, grads[1:]), dinput, dstate, h_before, dh0, dc0))
     _loops(recurrence).backward_loop(steps, recurrence, shape, sequences, backward)
+    return backward
 
-    rows, dweights = steps.contiguous(x).flatten(0, -2), []
-    for direction in range(shape.directions):
-        of_input = dinput[direction]
-        of_state = of_input if dstate is None else dstate[direction]
-        if dx is not None:
-            matmul(steps, of_input, weights[4 * direction], tf32, out=dx.flatten(0, -2), add=direction > 0)
+
+def gradients(steps: Builder, needs: RecurrenceGradients, inputs: Inputs, backward: Backward) -> list[Tensor | None]:
+    """Return the gradients of x, h0, c0 and the eight weights, from what the time loop wrote."""
+    of_inputs, dweights = backward.dinput.unbind(), []
+    dx = empty(inputs.x.shape, inputs.x.dtype) if needs.dx else None
+    if dx is not None:
+        products.input_gradient(steps, backward.dinput, inputs.w_ih, dx.flatten(0, -2))
+    dw_ih = products.weight_gradients(steps, of_inputs, inputs.rows) if needs.dw_ih else None
+    for direction, of_input in enumerate(of_inputs):
+        of_state = of_input if backward.dstate is None else backward.dstate[direction]
+        h_before = backward.h_before[direction] if needs.dw_hh and backward.h_before is not None else None
         dweights += [
-            matmul(steps, of_input.t(), rows, tf32) if needs.dw_ih else None,
-            matmul(steps, of_state.t(), h_before[direction], tf32) if h_before is not None else None,
+            None if dw_ih is None else dw_ih[direction],
+            None if h_before is None else products.weight_gradients(steps, [of_state], h_before)[0],
             *(_bias_gradients(steps, of_input, of_state) if needs.dbias else (None, None)),
         ]
-    return dx, dh0, dc0, *dweights, *[None] * (8 - len(dweights))
+    return [dx, backward.dh0, backward.dc0, *dweights, *[None] * (8 - len(dweights))]
 
 
 def _bias_gradients(steps: Builder, of_input: Tensor, of_state: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,3 +148,26 @@ def _bias_gradients(steps: Builder, of_input: Tensor, of_state: Tensor) -> tuple
     if of_state is of_input:
         return db_ih, steps.copy(db_ih, vector())
     return db_ih, steps.call(_aten.sum.dim_IntList, of_state, (0,), like=vector)
+
+
+def recurrent_forward(steps: Builder, recurrence: Recurrence, *tensors: Any) -> tuple[Tensor | None, ...]:
+    """Return output, h_n, c_n, cells, `gates` and `kept`. `tensors` are those of `Inputs.of`."""
+    inputs = Inputs.of(steps, *tensors)
+    output, h_n, c_n, cells, gates, kept = recurrent_results(recurrence, inputs.x, inputs.w_hh[0], len(inputs.w_hh))
+    forward = forward_tensors(steps, recurrence, inputs, output, cells, h_n, c_n)
+    if is_sampling(recurrence, inputs, forward):
+        single_step(steps, recurrence, inputs, forward)
+    else:
+        forward_loop(steps, recurrence, inputs, input_terms(steps, inputs, gates), kept, forward)
+    return output, h_n, c_n, cells, gates, kept
+
+
+def recurrent_backward(
+    steps: Builder, recurrence: Recurrence, needs: RecurrenceGradients,
+    dy: Tensor | None, dh_n: Tensor | None, dc_n: Tensor | None, dcells: Tensor | None,
+    gates: Tensor, kept: Tensor | None, *tensors: Any,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    """Return the gradients of x, h0, c0 and the weights."""
+    inputs = Inputs.of(steps, *tensors)
+    backward = backward_loop(steps, recurrence, inputs, gates, kept, (dy, dcells, dh_n, dc_n), needs.dw_hh)
+    return tuple(gradients(steps, needs, inputs, backward))

@@ -106,7 +106,7 @@ def obstacle(gpu: Gpu, layer: RnnParams) -> str | None:
 
 
 def _ready(gpu: Gpu, cell: str, w_hh: Tensor) -> _Kernels:
-    kernels = _kernels(gpu, RnnParams(cell, w_hh.shape[1], w_hh.dtype), ring_barrier)
+    kernels = _kernels(gpu, RnnParams(cell, len(w_hh) // CELLS[cell].gates, w_hh.dtype), ring_barrier)
     if isinstance(kernels, str):  # A compiled graph can come from a cache, and from another machine.
         raise RuntimeError(f"dgm_ops cannot run this {cell} layer: {kernels}")
     return kernels
@@ -128,7 +128,7 @@ def single_step(
 ) -> None:  # fmt: skip
     """Add a whole layer's one step as one launch. x is [batch, features]."""
     steps.bind(
-        _ready(steps.gpu, cell, w_hh).library, "single_step", x.shape,
+        _ready(steps.gpu, cell, w_hh).library, "single_step", (*x.shape, w_hh.shape[1]),
         x=x, w_ih=w_ih, w_hh=w_hh, b_ih=forward.b_ih, b_hh=forward.b_hh, h0=h0, c0=forward.c0, resets=resets,
         output=forward.output, cells=forward.cells, h_n=forward.h_n, c_n=forward.c_n,
     )  # fmt: skip

@@ -270,13 +270,11 @@ def test_only_the_lstm_has_a_projection(name):
         getattr(dgm_ops.nn, name)(3, 4, proj_size=2)
 
 
-@pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize(
     ("options", "rounded", "reason"),
     [
         ({"hidden_size": 4096}, True, r"hidden_size=4096 \(the weights fit on this GPU up to \d+\)"),
         ({"hidden_size": 129}, False, "need TF32 for float32, and hidden_size=129 is above"),
-        ({"hidden_size": 8, "proj_size": 4}, True, "proj_size"),
         ({"hidden_size": 8, "dtype": torch.float64}, True, "float64"),
     ],
 )

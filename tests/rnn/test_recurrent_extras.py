@@ -66,9 +66,10 @@ def test_extras_with_other_input(shape, batch, order):
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
-def test_extras_with_a_projection():
-    stock = layer("lstm", 6, 20, 2, proj_size=5)
-    assert_parity(WithExtras(stock, random_resets(4, 3), True), data(4, 3, 6), state_for(stock, 3), backends=["torch"])
+@with_pytorchs_route
+def test_extras_with_a_projection(backend, hidden):
+    stock = layer("lstm", 6, hidden, 2, proj_size=5, batch_first=True)
+    assert_parity(WithExtras(stock, random_resets(3, 4), True), data(3, 4, 6), state_for(stock, 3), backends=[backend])
 
 
 @with_pytorchs_route

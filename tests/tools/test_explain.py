@@ -56,11 +56,10 @@ class Own(nn.BatchNorm2d):
         (lambda: Own(4), "torch", "it is a subclass"),
         (lambda: nn.LazyConv2d(4, 1), "torch", "it is lazy"),
         (lambda: nn.Conv3d(3, 4, 1), "torch", "only 2-d convolutions"),
-        (lambda: nn.Sequential(nn.Flatten(2), nn.LSTM(16, 8, proj_size=4)), "torch", "Project with a Linear"),
+        (lambda: nn.Sequential(nn.Flatten(2), nn.RNN(16, 4400)), "torch", "Use a smaller hidden size"),
         (blocks.Decorated, "torch", "Decorated is left as it is, because its forward has a decorator"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_reasons(build, route, words):
     row = rows(dgm_ops.fuse(nn.Sequential(build())), image())[0]
     assert row.route == route

@@ -59,8 +59,6 @@ class RnnOp(NamedTuple):
         stack, autocast = self.stack, autocast_dtype(x)
         if self.is_malformed(x, *others):
             return MALFORMED
-        if stack.projection:
-            return Reason(Why.PROJECTION)
         dtype, batch = compute_dtype(x, autocast), stack.packed_batch or x.shape[1]
         if x.numel() // x.shape[-1] > MAX_COUNT or batch * 4 * stack.hidden > MAX_COUNT:
             return Reason(Why.RNN_TOO_LARGE)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._dispatch.derivatives import through_reference
 from ..._dispatch.launchers import Launcher
 from ..._dispatch.plan import Results, Steps, Tensors
-from ...kernels.layout import empty, recurrent_results
+from ...kernels.layout import empty, projected_results, recurrent_results
 from ...kernels.settings import Recurrence, RecurrenceGradients
 from . import reference
 from .stack import Stack
@@ -21,6 +21,7 @@ _INPUTS = (
     "Tensor x, Tensor? h0, Tensor? c0, Tensor w_ih, Tensor w_hh, Tensor? b_ih, Tensor? b_hh, Tensor? w_ih_reverse, "
     "Tensor? w_hh_reverse, Tensor? b_ih_reverse, Tensor? b_hh_reverse, Tensor? starts, Tensor? resets"
 )
+_GRADS = "Tensor? dy, Tensor? dh_n, Tensor? dc_n, Tensor? dcells"
 
 
 def _fake_forward(recurrence: Recurrence, x: Tensor, h0: Any, c0: Any, *weights: Any) -> Any:
@@ -45,17 +46,47 @@ recurrent_forward = Launcher(
 )  # fmt: skip
 recurrent_backward = Launcher(
     "rnn.launch", "recurrent_backward", [Recurrence, RecurrenceGradients],
-    f"Tensor? dy, Tensor? dh_n, Tensor? dc_n, Tensor? dcells, Tensor gates, Tensor? kept, {_INPUTS}",
+    f"{_GRADS}, Tensor gates, Tensor? kept, {_INPUTS}",
     f"({', '.join(['Tensor?'] * 11)})", _fake_backward,
     lambda _, needs, *shapes: _flops(needs.dx + needs.dw_ih, 1 + needs.dw_hh, *shapes[6:]),
+)  # fmt: skip
+
+
+def _fake_projected_forward(recurrence: Recurrence, x: Tensor, *others: Any) -> Any:
+    w_hr, reverse = others[-2:]
+    m, m_n, *rest = recurrent_results(recurrence, x, w_hr, 1 if reverse is None else 2)
+    return *projected_results(m, m_n, w_hr), *rest, *((m, m_n) if recurrence.training else (None, None))
+
+
+def _fake_projected_backward(recurrence: Recurrence, needs: RecurrenceGradients, *tensors: Any) -> Any:
+    dw_hr = (w_hr.new_empty(w_hr.shape) if needs.dw_hr and w_hr is not None else None for w_hr in tensors[-2:])
+    return *_fake_backward(recurrence, needs, *tensors[2:-2]), *dw_hr
+
+
+def _projected_flops(of_input: int, of_state: int, of_output: int, *shapes: Any) -> int:
+    """Count this many products with each of the three weight matrices, as a layer that did not fold them would."""
+    of_w_hr = 2 * math.prod(shapes[0][:-1]) * math.prod(shapes[-2]) * (1 if shapes[-1] is None else 2)
+    return _flops(of_input, of_state, *shapes) + of_output * of_w_hr
+
+
+_PROJECTED_INPUTS = f"{_INPUTS}, Tensor w_hr, Tensor? w_hr_reverse"
+projected_forward = Launcher(
+    "rnn.projection", "projected_forward", [Recurrence], _PROJECTED_INPUTS,
+    f"(Tensor, Tensor, {', '.join(['Tensor?'] * 6)})", _fake_projected_forward,
+    lambda _, *shapes: _projected_flops(1, 1, 1, *shapes),
+)  # fmt: skip
+projected_backward = Launcher(
+    "rnn.projection", "projected_backward", [Recurrence, RecurrenceGradients],
+    f"{_GRADS}, Tensor gates, Tensor kept, Tensor m, Tensor m_n, {_PROJECTED_INPUTS}",
+    f"({', '.join(['Tensor?'] * 13)})", _fake_projected_backward,
+    lambda _, needs, *shapes: _projected_flops(needs.dx + needs.dw_ih, 1 + needs.dw_hh, 1 + needs.dw_hr, *shapes[8:]),
 )  # fmt: skip
 
 
 class _SavedLayer(NamedTuple):
     x: Any  # None in the first layer
     mask: Any  # of the dropout that made x
-    gates: Any
-    kept: Any
+    values: Sequence[Any]  # `gates` and `kept`, and with a projection the time loop's output and last state
 
 
 class RnnRoute(NamedTuple):
@@ -89,6 +120,7 @@ class RnnRoute(NamedTuple):
         if batch_sizes is not None:
             # From pinned memory the copy waits for nothing, and a CUDA graph can hold it.
             firsts = [0, *itertools.accumulate(batch_sizes.tolist())]
+            firsts += _last_rows(firsts) if self.stack.projection else []
             starts = torch.tensor(firsts, dtype=torch.int32, device="cpu", pin_memory=x.is_cuda)
             starts = starts.to(x.device, non_blocking=True)
         return x, *tensors[1:], starts, resets
@@ -101,13 +133,18 @@ class RnnRoute(NamedTuple):
 
     def _eight(self, layer: int, weights: Sequence[Any]) -> list[Any]:
         """Return a layer's part of the weights as the launchers take it, with None for those that it lacks."""
-        directions = (*self.stack.of_layer(layer, weights), ())[:2]
-        return [weight for some in directions for weight in (*some, None, None, None, None)[:4]]
+        directions, count = (*self.stack.of_layer(layer, weights), ())[:2], 4 if self.stack.bias else 2
+        return [weight for some in directions for weight in (*some[:count], None, None, None, None)[:4]]
+
+    def _projections(self, layer: int, weights: Sequence[Any]) -> list[Any]:
+        """Return a layer's w_hr and the reverse direction's or None, or nothing if it has no projection."""
+        return [*(some[-1] for some in self.stack.of_layer(layer, weights)), None][: 2 if self.stack.projection else 0]
 
     def forward(self, steps: Steps, training: bool, *inputs: Any) -> Results:
         stack, (x, h0, c0, *weights, starts, resets) = self.stack, inputs
         saved: list[Any] = list(inputs)
         finals: list[tuple[Any, Any]] = []
+        launcher = projected_forward if stack.projection else recurrent_forward
         for layer in range(stack.layers):
             mask = None
             if layer and stack.dropout:
@@ -115,17 +152,18 @@ class RnnRoute(NamedTuple):
                     _aten.native_dropout.default, x, stack.dropout, True,
                     like=lambda x=x: (empty(x.shape, x.dtype), empty(x.shape, torch.bool)),  # type: ignore[misc]
                 )  # fmt: skip
-            y, h_n, c_n, cells, gates, kept = recurrent_forward(
+            y, h_n, c_n, cells, *values = launcher(
                 steps, self._recurrence(layer, training), x, *stack.states_of(layer, h0, c0),
-                *self._eight(layer, weights), starts, resets,
+                *self._eight(layer, weights), starts, resets, *self._projections(layer, weights),
             )  # fmt: skip
-            saved += _SavedLayer(x if layer else None, mask, gates, kept)
+            saved += [x if layer else None, mask, *values]
             x, finals = y, [*finals, (h_n, c_n)]
         return Results((x, *_joined(steps, finals), cells), saved)
 
     def _unpack(self, saved: Sequence[Any]) -> tuple[Sequence[Any], list[_SavedLayer]]:
-        count, size = self.differentiable + 2, len(_SavedLayer._fields)
-        return saved[:count], [_SavedLayer(*saved[at : at + size]) for at in range(count, len(saved), size)]
+        count, size = self.differentiable + 2, 6 if self.stack.projection else 4
+        firsts = range(count, len(saved), size)
+        return saved[:count], [_SavedLayer(saved[at], saved[at + 1], saved[at + 2 : at + size]) for at in firsts]
 
     def backward(self, steps: Steps, needs: Sequence[bool], training: bool, saved: Any, grads: Any) -> Results:
         stack, (dy, dh_n, dc_n, dcells) = self.stack, grads
@@ -133,16 +171,22 @@ class RnnRoute(NamedTuple):
         size = stack.directions * stack.weights_per_direction
         dweights: list[Any] = [None] * len(weights)
         dstates: list[Any] = []
+        launcher = projected_backward if stack.projection else recurrent_backward
         for layer, own in reversed(list(enumerate(layers))):
             eight = self._eight(layer, needs[3:])
             w_ih, w_hh, b_ih, b_hh = (bool(eight[at] or eight[at + 4]) for at in range(4))
             dx = any(needs[: 3 + layer * size]) if layer else needs[0]
-            dy, dh0, dc0, *found = recurrent_backward(
-                steps, self._recurrence(layer, True), RecurrenceGradients(dx, w_ih, w_hh, b_ih or b_hh),
-                dy, *stack.states_of(layer, dh_n, dc_n), dcells, own.gates, own.kept, own.x if layer else x,
+            wanted = RecurrenceGradients(dx, w_ih, w_hh, b_ih or b_hh, any(self._projections(layer, needs[3:])))
+            dy, dh0, dc0, *found = launcher(
+                steps, self._recurrence(layer, True), wanted,
+                dy, *stack.states_of(layer, dh_n, dc_n), dcells, *own.values, own.x if layer else x,
                 *stack.states_of(layer, h0, c0), *self._eight(layer, weights), starts, resets,
+                *self._projections(layer, weights),
             )  # fmt: skip
-            per_direction = [found[at : at + stack.weights_per_direction] for at in (0, 4)[: stack.directions]]
+            per_direction = [
+                [*found[4 * at : 4 * at + (4 if stack.bias else 2)], *found[8 + at : 9 + at]]
+                for at in range(stack.directions)
+            ]
             dweights[layer * size : (layer + 1) * size] = itertools.chain(*per_direction)
             dstates, dcells = [(dh0, dc0), *dstates], None
             if not dx:
@@ -156,6 +200,8 @@ class RnnRoute(NamedTuple):
 
     def reference_backward(self, needs: Sequence[bool], saved: Any, grads: Tensors) -> Tensors:
         (*inputs, starts, resets), layers = self._unpack(saved)
+        if starts is not None and self.stack.projection:
+            starts = starts[: -self.stack.packed_batch]
         batch_sizes = None if starts is None else starts.diff().tolist()
 
         def drop(layer: int, x: Tensor) -> Tensor:
@@ -165,6 +211,14 @@ class RnnRoute(NamedTuple):
             return reference.recurrent_stack(self.stack, x, h0, c0, weights, batch_sizes, resets, drop)
 
         return through_reference(again, inputs, needs, grads)
+
+
+def _last_rows(starts: Sequence[int]) -> list[int]:
+    """Return the row of each packed sequence's last step, given the first row of each step and the end."""
+    rows: list[int] = []
+    for start, end in reversed(list(itertools.pairwise(starts))):
+        rows += range(start + len(rows), end)
+    return rows
 
 
 def _joined(steps: Steps, states: Sequence[tuple[Any, Any]]) -> list[Tensor | None]:
