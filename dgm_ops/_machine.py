@@ -68,7 +68,8 @@ def build(
             raise ValueError(f"--hidden {min(hidden)}: a hidden size is at least 1")
         gpus, dtypes = _targets(arch), [getattr(torch, name) for name in dtype]
         layers = [on_cuda.RnnParams(*one) for one in itertools.product(cell, hidden, dtypes)]
-        recipes = [on_cuda.recipe(gpu, layer) for gpu in gpus for layer in layers]
+        pairs = itertools.product(gpus, layers)
+        recipes = [on_cuda.recipe(*pair, exchange) for pair in pairs for exchange in on_cuda.exchanges(*pair)]
         recipes += [norm_on_cuda.recipe(gpu, one) for gpu in gpus for one in dtypes if norms]
         recipes += [cpp_executor.recipe()] * executor
         with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -99,6 +99,9 @@ void warp_mma(FragmentC& c, const FragmentA& a, const FragmentB& b) {
 float widen(Half value) { return from_half(value.bits); }
 uint32_t pack(Half, float low, float high) { return to_half(low) | uint32_t(to_half(high)) << 16; }
 uint32_t pack(BFloat16, float low, float high) { return to_bfloat16(low) | uint32_t(to_bfloat16(high)) << 16; }
+uint32_t multiply_halves(uint32_t a, uint32_t b) {
+  return pack(Half{}, from_half(a) * from_half(b), from_half(a >> 16) * from_half(b >> 16));
+}
 
 void mma(Half, FragmentC& c, const FragmentA& a, const FragmentB& b) { warp_mma<from_half>(c, a, b); }
 void mma(BFloat16, FragmentC& c, const FragmentA& a, const FragmentB& b) { warp_mma<from_bfloat16>(c, a, b); }

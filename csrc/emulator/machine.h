@@ -3,6 +3,7 @@
 
 #include <setjmp.h>
 
+#include <map>
 #include <random>
 #include <vector>
 
@@ -20,6 +21,7 @@ struct Session {
   int64_t seed;
   int64_t processors;
   int64_t cooperative_limit;  // blocks; a shared GPU may grant fewer than its occupancy promises
+  int64_t cluster_limit;      // blocks in the largest cluster that the GPU can place
   int64_t extent_count;
   Extent* extents;
   int64_t launches, blocks;  // results: how many there were, and the most in one
@@ -30,11 +32,42 @@ struct Touch {
   int written_in = -1, writer = 0, read_in = -1, reader = 0;
 };
 
+struct RemoteStore {
+  struct Block* from;
+  size_t offset, bytes;
+  char value[16];
+};
+
+// The state of an mbarrier.
+struct Phases {
+  int made_in;            // the cluster's barriers before it was initialised
+  std::vector<int> seen;  // for each thread, how many phases it knows to have ended
+  int ended = 0, missing_bytes = 0;
+  bool expected = false;  // `expect_bytes` has been called in this phase
+  std::vector<RemoteStore> under_way;
+};
+
+// The last store from another block to four bytes of shared memory.
+struct Arrival {
+  const Phases* counted_by = nullptr;
+  int phase = 0;
+  bool under_way = false;
+};
+
+struct Cluster {
+  std::vector<struct Block*> blocks;
+  int arrived = 0, barriers = 0;
+};
+
 struct Block {
   int index, running, waiting = 0, barriers = 0;
   std::vector<Vector<char, 16>> shared;
   std::vector<Touch> touches;
   std::vector<struct Warp*> warps;
+  Cluster* cluster = nullptr;
+  std::map<size_t, Phases> mbarriers;  // by offset
+  std::vector<Arrival> arrivals;
+  int remote_stores = 0;  // under way, from it or to it
 };
 
 struct Copy {
@@ -76,5 +109,9 @@ extern bool progressed;
 void with_whole_warp(Instruction instruction, void* operands);
 
 void finish_all_stores();
+
+// Whether another block wrote this byte of a cluster's shared memory. Fails unless this thread has waited for that.
+bool check_arrival(size_t offset);
+void check_exit(const Block& block);
 
 }  // namespace dgm::emulator

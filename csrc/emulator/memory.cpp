@@ -65,13 +65,14 @@ void check_shared(const void* address, size_t bytes, size_t alignment, bool writ
   }
   for (size_t at = offset; at < offset + bytes; at += 2) {
     Touch& touch = block.touches[at / 2];
+    const bool arrived = block.cluster && check_arrival(at);
     const bool after_write = touch.written_in == now && touch.writer != self;
     const bool after_read = writing && touch.read_in == now && touch.reader != self;
     if (after_write || after_read) fail("race on byte %zu of shared memory: a barrier is missing", at);
     if (writing) {
       touch.written_in = now, touch.writer = self;
     } else {
-      if (touch.written_in < 0) fail("race on byte %zu of shared memory: it is read before anybody writes it", at);
+      if (touch.written_in < 0 && !arrived) fail("race on byte %zu of shared memory: it is read before anybody writes it", at);
       touch.reader = touch.read_in == now && touch.reader != self ? kSeveralThreads : self;
       touch.read_in = now;
     }
@@ -98,6 +99,11 @@ FragmentB load_relaxed(const FragmentB* address) {
   check_global(address, sizeof *address, alignof(FragmentB), false);
   uint32_t* words = const_cast<uint32_t*>(address->at);
   return {{visible_value(words), visible_value(words + 1)}};
+}
+
+uint32_t load_relaxed(const uint32_t* address) {
+  check_global(address, sizeof *address, sizeof *address, false);
+  return visible_value(const_cast<uint32_t*>(address));
 }
 
 void store_relaxed(uint32_t* address, uint32_t value) {

@@ -15,6 +15,7 @@ int thread_index();
 int block_index();
 void sync_block();
 void sync_grid();
+void sync_cluster();
 void sync_warp();
 uint32_t shuffle(uint32_t value, int from_lane);
 uint32_t warp_max(uint32_t value);
@@ -22,23 +23,30 @@ void mma(Half, FragmentC& c, const FragmentA& a, const FragmentB& b);
 void mma(BFloat16, FragmentC& c, const FragmentA& a, const FragmentB& b);
 void mma(float, FragmentC& c, const FragmentA& a, const FragmentB& b);
 FragmentB load_relaxed(const FragmentB* address);
+uint32_t load_relaxed(const uint32_t* address);
 void store_relaxed(uint32_t* address, uint32_t value);
 void fence();
 void wait_for_copies();
 void yield_to_other_blocks();
+void init_barrier(Mbarrier* barrier);
+void expect_bytes(Mbarrier* barrier, uint32_t bytes);
+bool phase_has_ended(Mbarrier* barrier, uint32_t parity);
 void trap();
 float widen(Half value);
 uint32_t pack(Half, float low, float high);
 uint32_t pack(BFloat16, float low, float high);
+uint32_t multiply_halves(uint32_t a, uint32_t b);
 Error fill(void* address, uint8_t byte, size_t bytes, const Call& call);
 
 namespace emulator {
 void check_global(const void* address, size_t bytes, size_t alignment, bool writing);
 void check_shared(const void* address, size_t bytes, size_t alignment, bool writing);
 void start_copy(void* to, const void* from, size_t bytes);
+void send_to_block(int rank, const void* to, const void* value, size_t bytes, Mbarrier* barrier);
 void* shared_memory();
 void load_matrices(uint32_t* words, int count, const Cell* row, bool transposed);
 Error prepare(const Grid& grid, int& blocks, int& processors);
+int count_clusters(const Grid& grid);
 Error run(const Grid& grid, void (*thread)(void*), void* context);
 }  // namespace emulator
 
@@ -81,6 +89,11 @@ template <int N>
 void load_transposed(Vector<uint32_t, N>& words, const Cell* row) { emulator::load_matrices(words.at, N, row, true); }
 template <class T>
 void start_copy(T* to, const T* from) { emulator::start_copy(to, from, sizeof(T)); }
+template <class T>
+void send_to_block(int rank, T* to, const T& value, Mbarrier* barrier) {
+  static_assert(sizeof(T) == 4 || sizeof(T) == 16);
+  emulator::send_to_block(rank, to, &value, sizeof(T), barrier);
+}
 
 inline float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }
@@ -99,6 +112,9 @@ template <class Arguments>
 Error prepare(void (*)(Arguments), const Grid& grid, const Call&, int& blocks, int& processors) {
   return emulator::prepare(grid, blocks, processors);
 }
+
+template <class Arguments>
+int prepare_clusters(void (*)(Arguments), const Grid& grid, const Call&) { return emulator::count_clusters(grid); }
 
 template <class Arguments>
 Error launch(void (*kernel)(Arguments), const Grid& grid, const Call&, Arguments arguments) {

@@ -26,6 +26,7 @@ namespace {
 
 // An H100's limits.
 constexpr int kMaxThreads = 1024, kMaxSharedBytes = 227 * 1024;
+constexpr int kGpcProcessors = 18;  // A cluster lies within one such group of multiprocessors.
 constexpr size_t kStackBytes = 64 * 1024;
 constexpr int kBlocksAtOnce = 3;  // An ordinary launch promises no block that any other is running.
 constexpr int kIdleRounds = 3;
@@ -65,7 +66,7 @@ void fiber_main() {
   kernel(kernel_context);
   if (!current->copies.empty()) fail("it ends with a copy under way");
   current->warp->runnable &= ~lane_bit();
-  --current->block->running;
+  if (!--current->block->running) check_exit(*current->block);
   release_barrier_if_full(*current->block);
   progressed = true;
   _longjmp(scheduler, 1);
@@ -120,6 +121,7 @@ void run_together(const Grid& grid, const int* indices, int count, char* stacks)
   std::vector<Block> blocks(count);
   std::vector<Thread> threads(size_t(count) * grid.threads);
   std::vector<Warp> warps(threads.size() / kWarpSize);
+  Cluster cluster;
   ready.clear(), spinners.clear();
   for (size_t n = 0; n < threads.size(); ++n) {
     Thread& thread = threads[n];
@@ -137,6 +139,10 @@ void run_together(const Grid& grid, const int* indices, int count, char* stacks)
     blocks[n].running = grid.threads;
     blocks[n].shared.resize(grid.shared_bytes / 16 + 1);
     blocks[n].touches.resize(grid.shared_bytes / 2);
+    if (grid.cluster == 1) continue;
+    blocks[n].cluster = &cluster;
+    blocks[n].arrivals.resize(grid.shared_bytes / 4 + 1);
+    cluster.blocks.push_back(&blocks[n]);
   }
   schedule();
   finish_all_stores();
@@ -181,20 +187,27 @@ Error prepare(const Grid& grid, int& blocks, int& processors) {
   return grid.shared_bytes > kMaxSharedBytes ? "too much shared memory for one block" : nullptr;
 }
 
+int count_clusters(const Grid& grid) {
+  if (grid.cluster > std::min<int64_t>(kLargestCluster, session->cluster_limit)) return 0;
+  return session->processors / kGpcProcessors * (kGpcProcessors / grid.cluster) + session->processors % kGpcProcessors / grid.cluster;
+}
+
 Error run(const Grid& grid, void (*thread)(void*), void* context) {
   int resident, processors;
   if (Error error = prepare(grid, resident, processors)) return error;
-  if (grid.blocks < 1) return "invalid number of blocks";
+  if (grid.blocks < 1 || grid.blocks % grid.cluster) return "invalid number of blocks";
+  if (grid.cluster > 1 && (grid.cooperative || !count_clusters(grid))) return "invalid cluster size";
   if (grid.cooperative && grid.blocks > std::min<int64_t>(resident, session->cooperative_limit)) return kTooManyBlocks;
   ++session->launches;
   session->blocks = std::max<int64_t>(session->blocks, grid.blocks);
   grid_blocks = grid.cooperative ? grid.blocks : 0, grid_arrivals = 0;
   kernel = thread, kernel_context = context, failed = false;
 
-  std::vector<int> order(grid.blocks);
-  std::iota(order.begin(), order.end(), 0);
-  std::shuffle(order.begin(), order.end(), dice);
-  const int at_once = grid.cooperative ? grid.blocks : kBlocksAtOnce;
+  std::vector<int> clusters(grid.blocks / grid.cluster), order;
+  std::iota(clusters.begin(), clusters.end(), 0);
+  std::shuffle(clusters.begin(), clusters.end(), dice);
+  for (int n = 0; n < grid.blocks; ++n) order.push_back(clusters[n / grid.cluster] * grid.cluster + n % grid.cluster);
+  const int at_once = grid.cooperative ? grid.blocks : grid.cluster > 1 ? grid.cluster : kBlocksAtOnce;
   const size_t bytes = size_t(at_once) * grid.threads * kStackBytes;
   void* stacks = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (stacks == MAP_FAILED) return "no memory for the emulated threads' stacks";

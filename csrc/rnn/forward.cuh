@@ -53,7 +53,8 @@ class Forward {
         biases(direction ? a.b_ih[1] : a.b_ih[0], direction ? a.b_hh[1] : a.b_hh[0], smaller(unit, kHidden - 1)),
         gates(column_of(a.sequences.gates, kGates, a.shape, direction, unit)),
         kept(column_of(a.sequences.kept, Cell::kKept, a.shape, direction, unit)),
-        output(output_column(a.output, a.shape, direction, unit)) {}
+        output(output_column(a.output, a.shape, direction, unit)),
+        cells(output_column(a.cells, a.shape, direction, unit)) {}
 
   DGM_DEVICE State begin(int offset) const { return {load_or_zero(a.sequences.h0, offset), load_or_zero(a.c0, offset)}; }
 
@@ -82,7 +83,7 @@ class Forward {
     if (inputs.row < 0) return;
 
     store(output[inputs.row], narrow<Element>(state.h));
-    if (Cell::kHasC && a.cells) store(a.cells + (output[inputs.row] - a.output), narrow<Element>(state.c));
+    if (Cell::kHasC && a.cells) store(cells[inputs.row], narrow<Element>(state.c));
     if (!a.training) return;
     DGM_UNROLL for (int i = 0; i < kGates + Cell::kKept; ++i) {
       store(i < kGates ? gates[inputs.row] + i * kHidden : kept[inputs.row] + (i - kGates) * kHidden, narrow<Element>(saved[i]));
@@ -97,7 +98,7 @@ class Forward {
  private:
   const Arguments& a;
   const Biases biases;
-  const Column<Element> gates, kept, output;
+  const Column<Element> gates, kept, output, cells;
 };
 
 }  // namespace dgm::rnn

@@ -13,7 +13,7 @@ Grid grid_for(int teams) {
   using Team = TeamOf<Pass>;
   static_assert(sizeof(typename Team::Shared) <= DGM_SHARED_BYTES, "on_cuda.py counts on more room than there is");
   // Blocks that poll each other would hang unless all of them are running.
-  return {teams * kTeamBlocks, Team::kThreads, sizeof(typename Team::Shared), kTeamBlocks > 1};
+  return {teams * kTeamBlocks, Team::kThreads, sizeof(typename Team::Shared), kOnRing, kInCluster ? kTeamBlocks : 1};
 }
 
 template <class Pass>
@@ -26,13 +26,17 @@ Grid stepwise_grid(int teams) {
 template <class Pass>
 Error count_teams(const Call& call, bool cooperates, int64_t& teams) {
   int blocks, processors;
-  if constexpr (kTeamBlocks > 1) {
+  if constexpr (kOnRing) {
     if (Error error = prepare(one_iteration<Pass>, stepwise_grid<Pass>(1), call, blocks, processors)) return error;
   }
   if (Error error = prepare(time_loop<Pass>, grid_for<Pass>(1), call, blocks, processors)) return error;
   teams = kTeamBlocks == 1 ? blocks : smaller(blocks, processors) / kTeamBlocks;
   // A slice of a GPU, as under MPS, may refuse what the occupancy promised. A launch with no jobs finds that out.
-  for (; kTeamBlocks > 1 && cooperates && teams && !capturing(call); --teams) {
+  if constexpr (kInCluster) {
+    teams = smaller<int64_t>(teams, prepare_clusters(time_loop<Pass>, grid_for<Pass>(1), call));
+    if (teams && !capturing(call) && launch(time_loop<Pass>, grid_for<Pass>(1), call, LoopArguments<Pass>{})) teams = 0;
+  }
+  for (; kOnRing && cooperates && teams && !capturing(call); --teams) {
     const Error error = launch(time_loop<Pass>, grid_for<Pass>(teams), call, LoopArguments<Pass>{});
     if (!error || strcmp(error, kTooManyBlocks)) return error;
   }
@@ -55,7 +59,7 @@ int64_t ring_words(const Partition& partition) { return partition.teams * TeamOf
 
 template <class Pass>
 int64_t workspace_words(const Shape& shape) {
-  if constexpr (kTeamBlocks > 1) {
+  if constexpr (kOnRing) {
     if (!shape.cooperates) return Stepwise<Pass>::words(shape);
   }
   return ring_words<Pass>(make_partition<Pass>(shape));
@@ -73,7 +77,7 @@ Error launch_stepwise(const typename Pass::Arguments& a) {
 
 template <class Pass>
 Error launch_time_loop(const typename Pass::Arguments& a) {
-  if constexpr (kTeamBlocks > 1) {
+  if constexpr (kOnRing) {
     if (!a.shape.cooperates) return launch_stepwise<Pass>(a);
   }
   const Partition partition = make_partition<Pass>(a.shape);

@@ -18,6 +18,12 @@ constexpr int kTileUnits = 16;  // the height and the depth of an mma
 constexpr int kTiles = ceil_div(kHidden, kTileUnits);
 constexpr int kTeamBlocks = ceil_div(kTiles, kBlockTiles);  // blocks that share one copy of the weights
 
+// How the blocks of a team pass messages. A ring with a barrier in place of its polls is only a cross-check.
+enum class ExchangeKind { ring, ring_barrier, cluster };
+constexpr ExchangeKind kExchange = ExchangeKind::DGM_EXCHANGE;
+constexpr bool kInCluster = kExchange == ExchangeKind::cluster, kOnRing = kTeamBlocks > 1 && !kInCluster;
+constexpr bool kFitsCluster = kBlockTiles == 2 && kTeamBlocks > 1 && kTeamBlocks <= kLargestCluster;
+
 // float16 has TF32's mantissa and lacks only its range. So float32 operands are scaled into it by powers of two.
 constexpr bool kScaled = sizeof(Element) == sizeof(float);
 using Operand = Choose<kScaled, Half, Element>::Type;
@@ -71,7 +77,7 @@ template <class T>
 class Column {
  public:
   DGM_DEVICE Column(T* matrix, int64_t offset, int64_t row_stride)
-      : top(computed_once(matrix + offset)), row_bytes(row_stride * sizeof(T)) {}
+      : top(computed_once(matrix + offset)), row_bytes(uint32_t(row_stride) * uint32_t(sizeof(T))) {}
 
   DGM_DEVICE T* operator[](int row) const { return (T*)((const char*)top + uint64_t(uint32_t(row)) * row_bytes); }
 

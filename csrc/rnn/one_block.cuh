@@ -41,14 +41,15 @@ class OneBlock {
   DGM_DEVICE int unit() const { return thread_index() >> 1; }
   DGM_DEVICE int sample() const { return thread_index() & 1; }
 
-  DGM_DEVICE void hold(const Element* w_hh) { weights.hold(w_hh, warp_index(), 0, 1); }
+  DGM_DEVICE void hold(const Element* w_hh) { weights.hold(w_hh, warp_index(), [](int depth) { return depth; }); }
   DGM_DEVICE typename Pass::State state(int) const { return carried; }
   DGM_DEVICE void keep(int, const typename Pass::State& state) { carried = state; }
+  DGM_DEVICE void finish() const {}
 
   DGM_DEVICE void publish(float (&message)[Pass::kPlanes]) {
     switch_mailbox(own), switch_mailbox(column), switch_mailbox(scales);
     to_other_mailbox = -to_other_mailbox;
-    const float scale = scale_message(message);
+    const float scale = scale_message<Pass>(message);
     DGM_UNROLL for (int plane = 0; plane < Pass::kPlanes; ++plane) {
       store_shared(own + plane * kPlaneValues, narrow<Operand>(message[plane]));
     }

@@ -1,6 +1,7 @@
 // Prefetches a thread's inputs, so that waiting for them is never in the chain of messages.
 //
-// Each iteration `take`s its inputs before the product. Once its message has left, it `issue`s a later one's loads.
+// Each iteration `take`s its inputs before the product, and calls `published` once its message has left. `next_place()`
+// gives the place of one iteration after another.
 #pragma once
 
 #include "layer.cuh"
@@ -8,34 +9,51 @@
 namespace dgm::rnn {
 
 // An iteration of one block is shorter than a trip to memory, so the loads run two iterations ahead.
-template <class Pass, bool kPolls>
-class InputPrefetch {
+template <class Pass, class NextPlace>
+class TwoAhead {
  public:
-  template <class NextPlace>
-  DGM_DEVICE InputPrefetch(const Pass& pass, NextPlace next_place) : pass(pass) {
-    issue(next_place());
-    issue(next_place());
-  }
+  DGM_DEVICE TwoAhead(const Pass& pass, NextPlace next_place) : pass(pass), next_place(next_place) { published(), published(); }
 
   DGM_DEVICE typename Pass::Inputs take() const { return inputs; }
 
-  DGM_DEVICE void issue(const Place& place) {
+  DGM_DEVICE void published() {
+    const Place place = next_place();
     inputs = upcoming;
     pass.template fetch<false>(place, upcoming);
   }
 
  private:
   const Pass& pass;
+  NextPlace next_place;
   typename Pass::Inputs inputs{}, upcoming{};
 };
 
-// In a loop that polls, the compiler waits for any load of the iteration before ahead of the first poll. So the
-// prefetch goes only to L2, and the loads travel beside the polls.
-template <class Pass>
-class InputPrefetch<Pass, true> {
+// An iteration of a cluster is longer than that trip. Its loads go out before the wait for the message.
+template <class Pass, class NextPlace>
+class OneAhead {
  public:
-  template <class NextPlace>
-  DGM_DEVICE InputPrefetch(const Pass& pass, NextPlace next_place) : pass(pass), issued(next_place()) {}
+  DGM_DEVICE OneAhead(const Pass& pass, NextPlace next_place) : pass(pass), next_place(next_place) { take(); }
+
+  DGM_DEVICE typename Pass::Inputs take() {
+    const typename Pass::Inputs inputs = upcoming;
+    pass.template fetch<false>(next_place(), upcoming);
+    return inputs;
+  }
+
+  DGM_DEVICE void published() const {}
+
+ private:
+  const Pass& pass;
+  NextPlace next_place;
+  typename Pass::Inputs upcoming{};
+};
+
+// In a loop that polls a ring, the compiler waits for any load of the iteration before ahead of the first poll. So the
+// prefetch goes only to L2, and the loads travel beside the polls.
+template <class Pass, class NextPlace>
+class ToCache {
+ public:
+  DGM_DEVICE ToCache(const Pass& pass, NextPlace next_place) : pass(pass), next_place(next_place), issued(next_place()) {}
 
   DGM_DEVICE typename Pass::Inputs take() const {
     typename Pass::Inputs inputs{};
@@ -43,14 +61,19 @@ class InputPrefetch<Pass, true> {
     return inputs;
   }
 
-  DGM_DEVICE void issue(const Place& place) {
+  DGM_DEVICE void published() {
     typename Pass::Inputs unused;
-    pass.template fetch<true>(issued = place, unused);
+    pass.template fetch<true>(issued = next_place(), unused);
   }
 
  private:
   const Pass& pass;
+  NextPlace next_place;
   Place issued;
 };
+
+template <class Pass, class NextPlace>
+using InputPrefetch = typename Choose<kOnRing, ToCache<Pass, NextPlace>,
+                                      typename Choose<kInCluster, OneAhead<Pass, NextPlace>, TwoAhead<Pass, NextPlace>>::Type>::Type;
 
 }  // namespace dgm::rnn

@@ -9,19 +9,21 @@
 // messages. Between a slot's emptying and its next poll lie the writer's fence, a message that the reader sees, and the
 // reader's fence. The same holds from its last poll to its emptying.
 //
-// With DGM_RING_BARRIER a barrier takes the place of the polls, as a cross-check. It gives the same bits.
+// With `ring_barrier` a barrier takes the place of the polls, as a cross-check. It gives the same bits.
 // Without `kPolls` every message comes from an earlier launch, and the caller names the slots: see stepwise.cuh.
 #pragma once
 
-#include "weights.cuh"
+#include "group.cuh"
 
 namespace dgm::rnn {
 
-constexpr int kRingSamples = 8, kInFlight = 4, kRingSlots = 48;
+constexpr int kRingSlots = 48;
 constexpr uint8_t kEmptyByte = 0xFF;
 
-template <int kPlanes, bool kPolls>
+template <class Pass, bool kPolls>
 class Ring {
+  static constexpr int kPlanes = Pass::kPlanes;
+  static constexpr bool kBarrier = kExchange == ExchangeKind::ring_barrier;
   static constexpr uint32_t kEmpty = 0xFFFFFFFF;
   static constexpr int kFenceEvery = 8, kAhead = 22;
   static_assert(kAhead > 2 * kFenceEvery + kInFlight && kRingSlots - kAhead > 2 * (kFenceEvery + kInFlight));
@@ -29,27 +31,29 @@ class Ring {
   // About a minute. Then a trap ends the kernel, which is better than a hang and than going on with garbage.
   static constexpr uint32_t kMaxPolls = 1 << 28;
 
-  // A slot is [tiles]{[planes][samples][16 units], [samples] scales}, so that a warp reads a plane in one access.
-  static constexpr int kPlaneWords = kRingSamples * kTileUnits / 2;
-  static constexpr int kTileWords = kPlanes * kPlaneWords + (kScaled ? kRingSamples : 0);
+  using Layout = TileLayout<kPlanes>;
+  static constexpr int kPlaneWords = Layout::kPlaneWords, kTileWords = Layout::kWords;
   static constexpr int kSlotWords = kTeamBlocks * kBlockTiles * kTileWords;
-  static constexpr int kBarrierWords = DGM_RING_BARRIER ? ceil_div(2 * kTeamBlocks, 8) * 8 : 0;
+  static constexpr int kBarrierWords = kBarrier ? ceil_div(2 * kTeamBlocks, 8) * 8 : 0;
 
  public:
+  struct Shared {};
+  static constexpr int kInterleaved = kInFlight;
   DGM_ANYWHERE static int64_t words(int slots) { return kBarrierWords + int64_t(slots) * kSlotWords; }
 
-  // The warp sends `own_tile` of two samples, and its lane is 2 * unit + sample % 2. It receives from `first_tile` on.
-  DGM_DEVICE Ring(uint32_t* rings, int slots, int own_tile, int sample, int first_tile)
+  // The warp sends its own cells' values, and receives from `first_tile` on.
+  DGM_DEVICE Ring(Shared*, uint32_t* rings, int slots, int first_tile)
       : first_slot(rings + (kPolls ? block_index() / kTeamBlocks * words(slots) : 0) + kBarrierWords),
-        outbox(first_slot, own_tile * kTileWords + sample * (kTileUnits / 2) + lane_index() / 4, kSlotWords),
+        outbox(first_slot, Group::cell_tile() * kTileWords + Group::sample() * Layout::kSampleWords + lane_index() / 4, kSlotWords),
         inbox(first_slot, first_tile * kTileWords + 2 * lane_index(), kSlotWords),
-        to_own_scale(kPlanes * kPlaneWords + sample - sample * (kTileUnits / 2)),
+        to_own_scale(Layout::kFirstScale + Group::sample() * (1 - Layout::kSampleWords)),
         wraps(slots == kRingSlots) {}
 
   DGM_DEVICE void use_slots(int to_read, int to_send) { reading = to_read, sending = to_send; }
+  DGM_DEVICE void finish() const {}
 
   DGM_DEVICE void send(float (&message)[kPlanes]) {
-    const uint32_t scale = bits_of(scale_message(message));
+    const uint32_t scale = bits_of(scale_message<Pass>(message));
     uint32_t words[kPlanes];
     DGM_UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
       // Whatever NaNs the conversion makes, the word is not kEmpty.
@@ -69,25 +73,27 @@ class Ring {
   // Moves on to the next message. Every thread of the team calls it.
   DGM_DEVICE void open() {
     if (!kPolls) return;
-    if (DGM_RING_BARRIER) wait_for_team();
+    if (kBarrier) wait_for_team();
     reading = after(reading, 1);
     if (wraps && reading % kFenceEvery == 0) fence();
   }
 
-  // The tiles kFirst, kFirst + kStride, and so on, from `first_tile`. Only the last may lie beyond the layer.
-  template <int kFirst, int kStride, int kCount>
+  // The warp's tiles from depth kFirst on. Only the last run of them may lie beyond the layer.
+  template <class Slice, int kFirst, int kCount>
   DGM_DEVICE void receive(bool last_exists, Received<kPlanes> (&tiles)[kCount]) const {
     const uint32_t* first = inbox[reading];
     const auto read = [&](int i) {
-      const FragmentB* tile = reinterpret_cast<const FragmentB*>(first + (kFirst + i * kStride) * kTileWords);
+      const FragmentB* tile = reinterpret_cast<const FragmentB*>(first + Slice::tile(kFirst + i) * kTileWords);
       DGM_UNROLL for (int plane = 0; plane < kPlanes; ++plane) tiles[i].planes[plane] = load_relaxed(tile + plane * kWarpSize);
-      if (kScaled) tiles[i].scales = load_relaxed(tile + kPlanes * kWarpSize - (lane_index() & ~3));
+      const FragmentB* scales = tile + kPlanes * kWarpSize;  // but for the lane's offset, which `inbox` has
+      if (kCommonScale<Pass>) tiles[i].scales.at[0] = load_relaxed(scales->at + (lane_index() / 4 - 2 * lane_index()));
+      else if (kScaled) tiles[i].scales = load_relaxed(scales - (lane_index() & ~3));
     };
-    tiles[kCount - 1] = {};
     DGM_UNROLL for (int i = 0; i < kCount; ++i) {
-      if (i < kCount - 1 || last_exists) read(i);
+      tiles[i] = {};
+      if (i < kCount - Slice::kRun || last_exists) read(i);
     }
-    for (uint32_t polls = 0; kPolls && !DGM_RING_BARRIER; ++polls) {
+    for (uint32_t polls = 0; kPolls && !kBarrier; ++polls) {
       bool missing[kCount], any = false;
       DGM_UNROLL for (int i = 0; i < kCount; ++i) any |= missing[i] = incomplete(tiles[i]);
       if (!any) break;

@@ -5,13 +5,14 @@
 #pragma once
 
 #include "block_group.cuh"
+#include "ring.cuh"
 
 namespace dgm::rnn {
 
 // A *job* here is one tile of samples in one direction. The workspace holds every job's states, then its two slots.
 template <class Pass>
 struct Stepwise {
-  using Team = BlockGroup<Pass, false>;
+  using Team = BlockGroup<Pass, Ring<Pass, false>>;
   using State = typename Pass::State;
   static constexpr int kTeamThreads = kTeamBlocks * Team::kThreads;
 

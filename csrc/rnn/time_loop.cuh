@@ -7,13 +7,20 @@
 #pragma once
 
 #include "block_group.cuh"
+#include "broadcast.cuh"
 #include "one_block.cuh"
 #include "prefetch.cuh"
+#include "ring.cuh"
+#include "scatter_group.cuh"
 
 namespace dgm::rnn {
 
 template <class Pass>
-using TeamOf = typename Choose<kTeamBlocks == 1, OneBlock<Pass>, BlockGroup<Pass>>::Type;
+using ClusterOf = typename Choose<Pass::kBackward, ScatterGroup<Pass>, BlockGroup<Pass, Broadcast<Pass>>>::Type;
+template <class Pass>
+using GroupOf = typename Choose<kInCluster, ClusterOf<Pass>, BlockGroup<Pass, Ring<Pass, true>>>::Type;
+template <class Pass>
+using TeamOf = typename Choose<kTeamBlocks == 1, OneBlock<Pass>, GroupOf<Pass>>::Type;
 
 // Job r of a direction has the tiles r, r + runs, and so on, which evens out the lengths of a packed batch.
 struct Partition {
@@ -59,18 +66,24 @@ DGM_DEVICE void run_job(const typename Pass::Arguments& a, TeamOf<Pass>& team, i
   const int lane_sample = first_sample(Team::kInterleaved == 1 ? 0 : smaller(lane_index(), +Team::kInterleaved));
   const int steps_by_lane = lane_sample < a.shape.batch ? length_of(a.shape, a.sequences, lane_sample) : -1;
   const int longest = Team::kInterleaved == 1 ? steps_by_lane : shuffle(steps_by_lane, 0);
-  Cursor<Team::kInterleaved> now{0, 0, longest}, ahead = now;
+  // `fetched` is the iteration whose place was asked for last. A team of several blocks comes to it next.
+  Cursor<Team::kInterleaved> now{0, 0, longest}, ahead = now, fetched = now;
   const auto next_place = [&] {
     const int step = ahead.iteration - !Pass::kBackward, time = descending ? ahead.steps - 1 - step : step;
     const bool exists = has_unit && uint32_t(step) < uint32_t(ahead.steps);
     const Place place = place_of(a.shape, a.sequences, time, first_sample(ahead.tile) + team.sample(), exists);
+    fetched = ahead;
     ahead.advance(steps_by_lane);
     return place;
   };
 
   with_states([&](int tile, bool valid, int offset) { team.keep(tile, valid ? pass.begin(offset) : typename Pass::State{}); });
-  InputPrefetch<Pass, (kTeamBlocks > 1)> prefetcher(pass, next_place);
-  for (; now.iteration <= longest; now.advance(steps_by_lane)) {
+  InputPrefetch<Pass, decltype(next_place)> prefetcher(pass, next_place);
+  const auto advance = [&] {
+    if (kTeamBlocks > 1 && team.has_cell()) now = fetched;
+    else now.advance(steps_by_lane);
+  };
+  for (; now.iteration <= longest; advance()) {
     const typename Pass::Inputs inputs = prefetcher.take();
     float sums[Pass::kSums] = {};
     if (now.iteration > 0) team.multiply(sums);
@@ -80,7 +93,7 @@ DGM_DEVICE void run_job(const typename Pass::Arguments& a, TeamOf<Pass>& team, i
       if (now.iteration < now.steps) team.publish(message);
     });
     team.keep(now.tile, state);
-    prefetcher.issue(next_place());
+    prefetcher.published();
   }
   with_states([&](int tile, bool valid, int offset) {
     if (valid) pass.end(team.state(tile), offset);
@@ -96,6 +109,7 @@ DGM_KERNEL(TeamOf<Pass>::kThreads) void time_loop(const LoopArguments<Pass> argu
     if (run < partition.teams) team.hold(direction ? a.sequences.w_hh[1] : a.sequences.w_hh[0]);  // Its first of this direction
     run_job<Pass>(a, team, direction, run, partition.runs);
   }
+  team.finish();
 }
 
 }  // namespace dgm::rnn

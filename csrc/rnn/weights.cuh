@@ -14,6 +14,7 @@
 namespace dgm::rnn {
 
 // One tile of a message as a thread's B operands, and the scales of its two columns of the result.
+// With kCommonScale it has one scale: that of its column of B.
 template <int kPlanes>
 struct Received {
   FragmentB planes[kPlanes];
@@ -27,7 +28,7 @@ class Weights {
   // Fragments on their way from shared memory need registers too, and scaling leaves none to spare.
   static constexpr int kHeld = kScaled && kFitting < kDepth ? 24 / kPerDepth : kFitting;
   // Backward has few sums. It splits each into chains, so that an mma need not wait for the one before.
-  static constexpr int kChains = !Pass::kBackward ? kGates : kScaled ? 1 : smaller(kGates, 4 / kRows);
+  static constexpr int kChains = !Pass::kBackward ? kGates : kScaled || kSumsByBlock<Pass> ? 1 : smaller(kGates, 4 / kRows);
   static constexpr int kPace = 2;
 
  public:
@@ -44,14 +45,15 @@ class Weights {
 
   DGM_DEVICE explicit Weights(Overflow* overflow) : overflow(overflow->at + (kDepth > kHeld ? thread_index() : 0)) {}
 
-  // Takes result tiles from `first_row` on, and message tiles `first_depth`, `first_depth + stride`, and so on.
-  DGM_DEVICE void hold(const Element* w_hh, int first_row, int first_depth, int stride) {
+  // Takes result tiles from `first_row` on, and the message tiles `tile_at(0)` to `tile_at(kDepth - 1)`.
+  template <class TileAt>
+  DGM_DEVICE void hold(const Element* w_hh, int first_row, TileAt tile_at) {
     Scale scale{1.0f, 1.0f};
     if (kScaled) {
       uint32_t largest = 0;
       _Pragma("unroll 2") for (int depth = 0; depth < kDepth; ++depth) {
         DGM_UNROLL for (int i = 0; i < kPerDepth; ++i) {
-          const WeightTile tile = read(w_hh, i % kGates, first_row + i / kGates, first_depth + depth * stride);
+          const WeightTile tile = read(w_hh, i % kGates, first_row + i / kGates, tile_at(depth));
           DGM_UNROLL for (int j = 0; j < 8; ++j) {
             const uint32_t size = magnitude_bits(tile.at[j / 4][j % 4]);
             if (size < 0x7F800000u) largest = larger(largest, size);  // One infinity must not flush the others.
@@ -60,9 +62,9 @@ class Weights {
       }
       scale = scale_for(warp_max(largest));
     }
-    down = scale.down * kHeadroom;
+    down = kScalesAtOnce<Pass> ? scale.down : scale.down * kHeadroom;
     const auto fragment = [&](int depth, int i) {
-      const WeightTile tile = read(w_hh, i % kGates, first_row + i / kGates, first_depth + depth * stride);
+      const WeightTile tile = read(w_hh, i % kGates, first_row + i / kGates, tile_at(depth));
       FragmentA packed;
       DGM_UNROLL for (int j = 0; j < 4; ++j) {
         const float* pair = &tile.at[j % 2][j / 2 * 2];
@@ -93,15 +95,15 @@ class Weights {
   DGM_DEVICE void multiply(int depth, Received<Pass::kPlanes> message, Sums& sums) const {
     // Scaled products do not depend on each other. The compiler would start them all at once, and spill to hold them.
     if (kScaled && depth >= kPace) message.planes[0].at[0] = not_before(sums.paces[depth % kPace], message.planes[0].at[0]);
+    float scales[2];
+    DGM_UNROLL for (int j = 0; j < 2; ++j) scales[j] = from_bits(message.scales.at[j]) * (kScalesAtOnce<Pass> ? down : 1.0f);
     DGM_UNROLL for (int row = 0; row < kRows; ++row) {
       FragmentC unscaled{};
       DGM_UNROLL for (int gate = 0; gate < kGates; ++gate) {
-        const int i = row * kGates + gate;
-        const FragmentA a = depth < kHeld ? held[smaller(depth, kHeld - 1)][i] : load_shared(spilled(depth, i));
         FragmentC& sum = sums.at[row][gate % kChains];
-        mma(Operand{}, kScaled ? unscaled : sum, a, message.planes[gate % Pass::kPlanes]);
+        mma(Operand{}, kScaled ? unscaled : sum, operand(depth, row * kGates + gate), message.planes[gate % Pass::kPlanes]);
         if (kScaled && (!Pass::kBackward || gate == kGates - 1)) {
-          DGM_UNROLL for (int j = 0; j < 4; ++j) sum.at[j] += unscaled.at[j] * from_bits(message.scales.at[j % 2]);
+          DGM_UNROLL for (int j = 0; j < 4; ++j) sum.at[j] += unscaled.at[j] * scales[j % 2];
           unscaled = {};
         }
       }
@@ -112,17 +114,59 @@ class Weights {
     }
   }
 
+  // Several tiles of a message, from depth kFirst on.
+  template <int kFirst, int kCount>
+  DGM_DEVICE void multiply(const Received<Pass::kPlanes> (&tiles)[kCount], Sums& sums) const {
+    if constexpr (kCommonScale<Pass>) {
+      multiply_at_common_scale<kFirst>(tiles, sums);
+    } else if constexpr (kSumsByBlock<Pass>) {
+      DGM_UNROLL for (int first = 0; first < kCount; first += kBlockTiles) {
+        Sums of_block{};
+        DGM_UNROLL for (int i = first; i < first + kBlockTiles; ++i) multiply(kFirst + i, tiles[i], of_block);
+        DGM_UNROLL for (int j = 0; j < 4 * kRows; ++j) {
+          float& sum = sums.at[j / 4][0].at[j % 4];
+          sum = kFirst + first ? sum + of_block.at[j / 4][0].at[j % 4] : of_block.at[j / 4][0].at[j % 4];
+        }
+      }
+    } else {
+      DGM_UNROLL for (int i = 0; i < kCount; ++i) multiply(kFirst + i, tiles[i], sums);
+    }
+  }
+
   // One of the pass's sums for one tile of result units.
   DGM_DEVICE FragmentC result(const Sums& sums, int row, int index) const {
     FragmentC total = sums.at[row][index];
     DGM_UNROLL for (int j = 0; j < 4; ++j) {
       DGM_UNROLL for (int chain = Pass::kSums; chain < kChains; ++chain) total.at[j] += sums.at[row][chain].at[j];
-      if (kScaled) total.at[j] *= down;
+      if (kScaled && !kScalesAtOnce<Pass>) total.at[j] *= down;
     }
     return total;
   }
 
  private:
+  template <int kFirst, int kCount>
+  DGM_DEVICE void multiply_at_common_scale(const Received<1> (&tiles)[kCount], Sums& sums) const {
+    uint32_t common = 0;
+    DGM_UNROLL for (int i = 0; i < kCount; ++i) common = larger(common, tiles[i].scales.at[0]);
+    const float inverse = from_bits((254u << 23) - common);
+    FragmentC unscaled[kGates] = {};
+    DGM_UNROLL for (int i = 0; i < kCount; ++i) {
+      const float ratio = from_bits(tiles[i].scales.at[0]) * inverse;
+      const uint32_t ratios = pack(Half{}, ratio, ratio);
+      const FragmentB b{{multiply_halves(tiles[i].planes[0].at[0], ratios), multiply_halves(tiles[i].planes[0].at[1], ratios)}};
+      DGM_UNROLL for (int gate = 0; gate < kGates; ++gate) mma(Operand{}, unscaled[gate], operand(kFirst + i, gate), b);
+    }
+    DGM_UNROLL for (int column = 0; column < 2; ++column) {
+      const float scale = from_bits(shuffle(bits_of(from_bits(common) * down), lane_index() % 4 * 8 + 4 * column));
+      DGM_UNROLL for (int j = column; j < 4 * kGates; j += 2) {
+        float& sum = sums.at[0][j / 4].at[j % 4];
+        sum = kFirst ? sum + unscaled[j / 4].at[j % 4] * scale : unscaled[j / 4].at[j % 4] * scale;
+      }
+    }
+  }
+
+  DGM_DEVICE FragmentA operand(int depth, int i) const { return depth < kHeld ? held[smaller(depth, kHeld - 1)][i] : load_shared(spilled(depth, i)); }
+
   struct WeightTile {
     float at[2][4];  // result unit, message unit
   };

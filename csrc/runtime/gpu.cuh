@@ -87,6 +87,11 @@ DGM_DEVICE FragmentB load_relaxed(const FragmentB* address) {
                : "memory");
   return value;
 }
+DGM_DEVICE uint32_t load_relaxed(const uint32_t* address) {
+  uint32_t value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(__cvta_generic_to_global(address)) : "memory");
+  return value;
+}
 DGM_DEVICE void store_relaxed(uint32_t* address, uint32_t value) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(__cvta_generic_to_global(address)), "r"(value) : "memory");
 }
@@ -139,6 +144,12 @@ DGM_DEVICE uint32_t pack(BFloat16, float low, float high) {
   uint32_t word;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
+}
+
+// Each half of `a` times that of `b`, rounded to nearest. Subnormal values count.
+DGM_DEVICE uint32_t multiply_halves(uint32_t a, uint32_t b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
 }
 
 // `value`, but not until `earlier` has been computed. Grids are flat, and the compiler does not know that.
@@ -196,10 +207,23 @@ Error prepare(void (*kernel)(Arguments), const Grid& grid, const Call& call, int
   return error;
 }
 
+// The result points to `size`.
+inline cudaLaunchConfig_t cluster_config(const Grid& grid, const Call& call, cudaLaunchAttribute& size) {
+  size = {};
+  size.id = cudaLaunchAttributeClusterDimension;
+  size.val.clusterDim.x = grid.cluster, size.val.clusterDim.y = size.val.clusterDim.z = 1;
+  return {dim3(grid.blocks), dim3(grid.threads), size_t(grid.shared_bytes), static_cast<cudaStream_t>(call.stream), &size, 1};
+}
+
 template <class Arguments>
 Error launch(void (*kernel)(Arguments), const Grid& grid, const Call& call, Arguments arguments) {
   void* pointers[] = {&arguments};
   const void* function = reinterpret_cast<const void*>(kernel);
+  if (grid.cluster > 1) {
+    cudaLaunchAttribute size;
+    const cudaLaunchConfig_t config = cluster_config(grid, call, size);
+    return checked(cudaLaunchKernelExC(&config, function, pointers));
+  }
   const auto stream = static_cast<cudaStream_t>(call.stream);
   return checked(grid.cooperative
                      ? cudaLaunchCooperativeKernel(function, grid.blocks, grid.threads, pointers, grid.shared_bytes, stream)

@@ -43,6 +43,14 @@ struct Call {
 struct Grid {
   int blocks, threads, shared_bytes;
   bool cooperative;  // every block is resident at once, or the launch is refused
+  int cluster = 1;   // this many consecutive blocks are resident together: see cluster.cuh
+};
+
+constexpr int kPortableCluster = 8, kLargestCluster = 16;  // blocks
+
+// A barrier in shared memory that counts the bytes which other blocks store there.
+struct alignas(8) Mbarrier {
+  uint64_t opaque;
 };
 
 }  // namespace dgm

@@ -15,7 +15,7 @@ from ..runtime.records import EmulationError, Record, Traffic, note
 from .build import Recipe, build
 from .library import Binding, Library, load
 
-_SOURCES = ("emulator/scheduler.cpp", "emulator/memory.cpp", "emulator/instructions.cpp")
+_SOURCES = ("emulator/scheduler.cpp", "emulator/memory.cpp", "emulator/instructions.cpp", "emulator/cluster.cpp")
 _lock = threading.Lock()  # The emulated machine is global.
 
 
@@ -25,6 +25,7 @@ class Conditions:
 
     seeds: Iterator[int] = dataclasses.field(default_factory=itertools.count)
     cooperative_limit: int = 2**31  # blocks
+    cluster_limit: int = 16  # blocks in one cluster
 
 
 conditions = Conditions()
@@ -53,7 +54,7 @@ def _run(binding: Binding, addresses: Sequence[int], traffic: Sequence[Traffic])
     extents = np.array([(one.start, one.stop, 0, 0) for one in traffic], np.int64).reshape(-1, 4)
     with _lock:
         limits = (next(conditions.seeds), binding.library.gpu.processors, conditions.cooperative_limit)
-        session = np.array([*limits, len(extents), extents.ctypes.data, 0, 0], np.int64)
+        session = np.array([*limits, conditions.cluster_limit, len(extents), extents.ctypes.data, 0, 0], np.int64)
         machine().dgm_emulator_begin(ctypes.c_void_p(session.ctypes.data))
         if error := binding.call(0, addresses):
             raise EmulationError(f"{error} (seed {session[0]})")

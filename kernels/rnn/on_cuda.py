@@ -16,9 +16,10 @@ from ..settings import CELLS, Recurrence
 from .tensors import Backward, Forward, Sequences, Shape, dy_strides
 
 MAX_STEP_BATCH = 8  # `single_step` reads the weights once for each sample.
-ring_barrier = False  # Builds the cross-check of csrc/rnn/ring.cuh.
+forced_exchange: str | None = None  # For cross-checks: "ring", or "ring_barrier" for a barrier in place of its polls.
 
 _TILE, _WARPS, _TILE_BYTES = 16, 8, 512
+_LARGEST_CLUSTER = 16  # blocks
 _REGISTER_BYTES = 128 * 1024  # of weights in one block
 _REGISTER_BYTES_BESIDE_SHARED = {2: 120 * 1024, 4: 96 * 1024}  # the least, by element size, once some overflow
 _SCRATCH_BYTES = 48 * 1024  # the most shared memory that a block needs besides weights
@@ -51,14 +52,26 @@ def largest_hidden(gpu: Gpu, layer: RnnParams) -> int:
     return max(hidden for hidden in sizes if block_tiles(gpu, layer._replace(hidden=hidden)))
 
 
-def recipe(gpu: Gpu, layer: RnnParams, barrier: bool = False) -> Recipe:
+def team_blocks(gpu: Gpu, layer: RnnParams) -> int:
+    """Return how many blocks share one copy of the weights, or 0 if they do not fit on the GPU."""
+    tiles = block_tiles(gpu, layer)
+    return -(-layer.hidden // (_TILE * tiles)) if tiles else 0
+
+
+def exchanges(gpu: Gpu, layer: RnnParams) -> tuple[str, ...]:
+    """Return the ways in which a team's blocks could pass messages, the best first. Each has a build of its own."""
+    fits = block_tiles(gpu, layer) == 2 and 1 < team_blocks(gpu, layer) <= _LARGEST_CLUSTER
+    return ("cluster", "ring") if fits and gpu.capability >= 90 else ("ring",)
+
+
+def recipe(gpu: Gpu, layer: RnnParams, exchange: str | None = None) -> Recipe:
     tiles = block_tiles(gpu, layer)
     if tiles is None:
         limit = largest_hidden(gpu, layer)
         raise ValueError(f"no CUDA kernel for hidden_size={layer.hidden} (the weights fit on this GPU up to {limit})")
     settings = {
         "CELL": layer.cell.capitalize(), "ELEMENT": ELEMENTS[layer.dtype], "HIDDEN": layer.hidden,
-        "BLOCK_TILES": tiles, "SHARED_BYTES": gpu.shared_bytes, "RING_BARRIER": int(barrier),
+        "BLOCK_TILES": tiles, "SHARED_BYTES": gpu.shared_bytes, "EXCHANGE": exchange or exchanges(gpu, layer)[0],
     }  # fmt: skip
     name = f"{layer.cell}-{layer.hidden}-{str(layer.dtype).removeprefix('torch.')}"
     flags = tuple(f"-DDGM_{key}={value}" for key, value in settings.items())
@@ -71,8 +84,7 @@ class _Kernels:
     def __init__(self, gpu: Gpu, built_from: Recipe) -> None:
         self.library = open_library(built_from, gpu)
         self._teams = functools.cache(lambda cooperates: self.library.ask("count_teams", (cooperates,), 2))
-        if not all(self._teams(False)):
-            raise RuntimeError("this GPU cannot run all the blocks of a layer at once. Give the process more of it")
+        self.fits = all(self._teams(False))
 
     def loop(
         self, steps: Builder, shape: Shape, integers: tuple[int, ...], sequences: Sequences, others: Forward | Backward
@@ -88,10 +100,13 @@ class _Kernels:
 
 
 @functools.cache
-def _kernels(gpu: Gpu, layer: RnnParams, barrier: bool) -> _Kernels | str:
+def _kernels(gpu: Gpu, layer: RnnParams, forced: str | None) -> _Kernels | str:
     """Return the layer's kernels, or why there are none. A failed build is not tried again."""
     try:
-        return _Kernels(gpu, recipe(gpu, layer, barrier))
+        for exchange in [forced] if forced else exchanges(gpu, layer):
+            if (kernels := _Kernels(gpu, recipe(gpu, layer, exchange))).fits:
+                return kernels
+        raise RuntimeError("this GPU cannot run all the blocks of a layer at once. Give the process more of it")
     except ValueError as too_large:
         return str(too_large)
     except RuntimeError as error:
@@ -101,12 +116,12 @@ def _kernels(gpu: Gpu, layer: RnnParams, barrier: bool) -> _Kernels | str:
 
 def obstacle(gpu: Gpu, layer: RnnParams) -> str | None:
     """Return why these kernels cannot run the layer, or None. The first call builds them."""
-    kernels = _kernels(gpu, layer, ring_barrier)
+    kernels = _kernels(gpu, layer, forced_exchange)
     return kernels if isinstance(kernels, str) else None
 
 
 def _ready(gpu: Gpu, cell: str, w_hh: Tensor) -> _Kernels:
-    kernels = _kernels(gpu, RnnParams(cell, len(w_hh) // CELLS[cell].gates, w_hh.dtype), ring_barrier)
+    kernels = _kernels(gpu, RnnParams(cell, len(w_hh) // CELLS[cell].gates, w_hh.dtype), forced_exchange)
     if isinstance(kernels, str):  # A compiled graph can come from a cache, and from another machine.
         raise RuntimeError(f"dgm_ops cannot run this {cell} layer: {kernels}")
     return kernels
