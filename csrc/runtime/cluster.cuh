@@ -9,10 +9,10 @@ namespace dgm {
 
 DGM_DEVICE uint32_t shared_address(const void* address) { return __cvta_generic_to_shared(address); }
 
-// Every thread of the cluster takes part, warp by warp.
+// Every thread of the cluster takes part.
 DGM_DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory");
-  asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
 }
 
 // Nobody may use it before the next `sync_cluster`.

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from benchmarks.cases.workloads import SAMPLING, SEQUENCES
+from benchmarks.measure import time_loops
 from benchmarks.measure.machine_code import disassemble
 from dgm_ops.kernels.cuda.library import Library
 from dgm_ops.kernels.norm import on_cuda as norm_on_cuda
@@ -26,16 +27,16 @@ def cell_and_size(case):
 WORKLOADS = sorted({cell_and_size(case) for case in [*SEQUENCES, SAMPLING]})
 
 
-def loaded(capability, *layer, barrier=False):
+def loaded(capability, *layer, exchange=None):
     gpu = typical_gpu(capability)
-    return Library(on_cuda.recipe(gpu, on_cuda.RnnParams(*layer), barrier), gpu)
+    return Library(on_cuda.recipe(gpu, on_cuda.RnnParams(*layer), exchange), gpu)
 
 
 @every_dtype
 @pytest.mark.parametrize(("cell", "hidden"), [*WORKLOADS, ("lstm", 120), ("lstm", 1150), ("lstm", 1536)])
 def test_workloads_on_sm90(cell, hidden, dtype):
     kernels = disassemble(loaded(90, cell, hidden, dtype).path.read_bytes())
-    assert len(kernels) == (3 if hidden <= 128 else 5)
+    assert len(kernels) == (3 if hidden <= 512 else 5)  # Only a ring needs the kernels for one launch a step.
     for name, code in kernels.items():
         budget("nvcc", code.stack == 0, f"{name} spills")
         if "time_loop" in name:
@@ -47,9 +48,27 @@ def test_workloads_on_sm90(cell, hidden, dtype):
             budget("nvcc", counts.total() <= most, f"a step of {name} has {counts.total()} instructions")
 
 
+def test_a_step_of_the_large_character_model():
+    (case,) = (case for case in SEQUENCES if case.name == "char-rnn large: lstm 65>512x3")
+    header, row = time_loops.rows([case], [torch.float32])
+    found = dict(zip(header, row, strict=True))
+    assert (found["Exchange"], found["Blocks in a team"], found["Tiles a step"]) == ("cluster", "16", "2")
+    for name in ("Forward", "Backward"):
+        budget("nvcc", int(found[name]) <= 800, f"a step of {name} has {found[name]} instructions")
+    budget("nvcc", found["Spills"] == "0", "a kernel spills")
+
+
+@pytest.mark.exhaustive
+@every_dtype
+@pytest.mark.parametrize(("cell", "hidden"), [layer for layer in WORKLOADS if 128 < layer[1] <= 512])
+def test_the_ring_that_a_cluster_falls_back_to(cell, hidden, dtype):
+    kernels = disassemble(loaded(90, cell, hidden, dtype, exchange="ring").path.read_bytes())
+    budget("nvcc", [code.stack for code in kernels.values()] == [0] * 5, "a kernel spills")
+
+
 @pytest.mark.wheel
 def test_the_library_needs_nothing_of_pytorch_or_a_toolkit_and_reports_errors():
-    library = loaded(90, "gru", 136, torch.bfloat16, barrier=True)
+    library = loaded(90, "gru", 136, torch.bfloat16, exchange="ring_barrier")
     needed = library.path.read_bytes()
     assert b"libtorch" not in needed
     assert b"libcudart.so" not in needed

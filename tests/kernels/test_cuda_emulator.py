@@ -11,7 +11,7 @@ import torch
 
 from dgm_ops.kernels.cuda import build, emulator
 from dgm_ops.kernels.runtime.records import EmulationError
-from tests.rnn.support import fresh_kernels, layer
+from tests.rnn.support import exchanging, fresh_kernels, layer
 from tests.support import assert_parity, data, emulated, prepared
 
 pytestmark = pytest.mark.offline
@@ -30,15 +30,15 @@ FAULTS = {
     ),
     "a ring never emptied": (136, 52, "ring.cuh", "if (wraps) write(", "if (false) write(", "Finding"),
     "no fence": (136, 52, "ring.cuh", "reading % kFenceEvery == 0", "false", "Finding"),
-    "an ordinary launch": (136, 4, "launch.cuh", "Shared), kTeamBlocks > 1}", "Shared), false}", "deadlock"),
+    "an ordinary launch": (136, 4, "launch.cuh", "Shared), kOnRing,", "Shared), false,", "deadlock"),
     "a wrong derivative": (20, 4, "cells.cuh", "(1.0f - h * h) * dh", "(1.0f - h) * dh", "Finding"),
 }  # fmt: skip
 
 
 @pytest.fixture
 def assert_caught(tmp_path, monkeypatch):
-    def check(file, right, wrong, report, stock, x):
-        with emulated():
+    def check(file, right, wrong, report, stock, x, processors=132):
+        with emulated(processors):
             assert_parity(stock, x)
 
         faulty = shutil.copytree(build.SOURCES, tmp_path / "csrc") / file
@@ -46,7 +46,7 @@ def assert_caught(tmp_path, monkeypatch):
         faulty.write_text(faulty.read_text().replace(right, wrong))
         monkeypatch.setattr(build, "SOURCES", tmp_path / "csrc")
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-        with fresh_kernels(), emulated(), pytest.raises((AssertionError, EmulationError), match=report):
+        with fresh_kernels(), emulated(processors), pytest.raises((AssertionError, EmulationError), match=report):
             for seed in range(6):
                 monkeypatch.setattr(emulator.conditions, "seeds", itertools.repeat(seed))
                 assert_parity(stock, x)
@@ -58,7 +58,32 @@ def assert_caught(tmp_path, monkeypatch):
 def test_fault_is_caught(name, assert_caught):
     hidden, steps, file, right, wrong, report = FAULTS[name]
     stock, x = layer("tanh", 3, hidden, device="cpu"), data(steps, 2, 3, device="cpu")
-    assert_caught(f"rnn/{file}", right, wrong, report, stock, x)
+    with exchanging("ring"):
+        assert_caught(f"rnn/{file}", right, wrong, report, stock, x)
+
+
+# The file, its text, the fault, and what must be reported.
+CLUSTER_FAULTS = {
+    "no barrier at the start": ("mailboxes.cuh", "barrier);\n    sync_cluster();", "barrier);", "race on an mbarrier"),
+    "no barrier at the end": ("mailboxes.cuh", "const { sync_cluster(); }", "const {}", "exits while a store"),
+    "no wait": ("mailboxes.cuh", "!phase_has_ended(&slot.barrier, parity)", "false", "race on byte"),
+    "too few slots": ("mailboxes.cuh", "kSlots = 2 * kInterleaved", "kSlots = kInterleaved", "race on|deadlock"),
+    "a stale parity": ("mailboxes.cuh", "received++ / kSlots % 2", "received++ * 0", "race on byte|deadlock"),
+    "too few bytes expected": ("mailboxes.cuh", "sizeof(Message));", "sizeof(Message) - 4);", "race on|deadlock"),
+    "no barrier before the product": ("scatter_group.cuh", "sync_block();", "", "race on byte"),
+    "a rank too many": ("broadcast.cuh", "lane / 2 < kTeamBlocks", "lane / 2 <= kTeamBlocks", "out-of-bounds rank"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (at > 3)) for at, name in enumerate(CLUSTER_FAULTS)]
+)
+def test_a_clusters_fault_is_caught(name, assert_caught):
+    """One cluster takes four tiles in turn, and goes round its slots."""
+    file, *fault = CLUSTER_FAULTS[name]
+    stock, x = layer("tanh", 3, 136, device="cpu"), data(3, 25, 3, device="cpu")
+    with exchanging("cluster"):
+        assert_caught(f"rnn/{file}", *fault, stock, x, processors=5)
 
 
 # The file, its text, the fault, and what must be reported.

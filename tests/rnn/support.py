@@ -50,6 +50,17 @@ def results(module, x):
 
 
 @contextlib.contextmanager
+def exchanging(exchange):
+    """Teams of several blocks take this exchange or none. Plans do not record it, so they are forgotten."""
+    forget_plans()
+    try:
+        with mock.patch.object(on_cuda, "forced_exchange", exchange):
+            yield
+    finally:
+        forget_plans()
+
+
+@contextlib.contextmanager
 def fresh_kernels():
     """Builds, failed builds and the routes that followed from them are forgotten, before and after."""
     forget_plans()

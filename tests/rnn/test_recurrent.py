@@ -159,6 +159,17 @@ def test_relu_states_beyond_the_range_of_float16(backend, hidden):
     assert_parity(stock, data(4, 3, 6, spread=1e9), backends=[backend])
 
 
+@pytest.mark.parametrize("largest", [1e-12, 1.0, 1e12])
+def test_tiles_of_a_state_keep_their_precision_at_a_common_scale(largest):
+    """Each 16 units of each sample have another size, and the weights make up for it, so that all of them count."""
+    stock = layer("lstm", 6, 136)
+    sizes = (4.0 ** -(torch.arange(136) // 16)).to(DEVICE) * largest
+    stock.weight_hh_l0.data /= sizes
+    h0, c0 = state_for(stock, 9)
+    h0.data *= sizes * torch.logspace(0, -1, 9, device=DEVICE)[:, None]
+    assert_parity(stock, data(1, 9, 6), (h0, c0), backends=["cuda"])
+
+
 @pytest.mark.parametrize("rounded", [True, False], ids=["cuda", "triton"])
 def test_small_values_keep_their_relative_precision(rounded):
     with tf32(rounded):

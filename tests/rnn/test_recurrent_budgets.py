@@ -55,7 +55,7 @@ def test_weights_are_read_once_and_each_step_moves_the_least_it_can(backend):
 
 @every_route
 def test_a_packed_batch_costs_its_real_steps(backend, hidden):
-    """A quarter of the sequences go on after the first step. What is written includes the blocks' messages."""
+    """A quarter of the sequences go on after the first step."""
     stock = nn.GRU(8, hidden)
     one_step, packed, padded = (
         bytes_moved(twin(Packed(stock, lengths)), data(sum(lengths), 8, device="cpu"), backend, reads=False)
@@ -86,5 +86,5 @@ def test_nothing_is_kept_or_written_for_backward_under_no_grad(backend, hidden):
             y, (h, c) = ours(x)
         written = [traffic.written for traffic in launches[-1].traffic.values() if traffic.written]
         torch.testing.assert_close((y, (h, c)), ours(x), rtol=0, atol=0)
-    assert written[hidden > 128 :] == [y.nbytes, h.nbytes, c.nbytes]  # A group of blocks also writes its ring.
+    assert written == [y.nbytes, h.nbytes, c.nbytes]
     assert sum(event.self_cpu_memory_usage for event in profile.events()) == y.nbytes + h.nbytes + c.nbytes

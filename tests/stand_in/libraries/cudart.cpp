@@ -41,8 +41,15 @@ Function*& function_at(const void* address) {
   return functions[address];
 }
 
-int launch_at(const void* address, dim3 b, dim3 t, void** arguments, size_t shared, void* stream, bool cooperative) {
-  return launch(*function_at(address), {{b.x, b.y, b.z}, {t.x, t.y, t.z}, unsigned(shared), cooperative}, stream, arguments);
+int launch_at(const void* address, dim3 b, dim3 t, void** arguments, size_t shared, void* stream, bool cooperative, unsigned cluster = 1) {
+  return launch(*function_at(address), {{b.x, b.y, b.z}, {t.x, t.y, t.z}, unsigned(shared), cooperative, cluster}, stream, arguments);
+}
+
+unsigned cluster_of(const cudaLaunchConfig_t& config) {
+  for (unsigned i = 0; i < config.numAttrs; ++i) {
+    if (config.attrs[i].id == cudaLaunchAttributeClusterDimension) return config.attrs[i].val.clusterDim.x;
+  }
+  return 1;
 }
 
 int synchronise() { return capture ? fail(kUnsupportedInCapture, "the host waits for the GPU during a capture") : 0; }
@@ -126,6 +133,7 @@ extern "C" void __cudaRegisterFunction(Image* image, const void* address, const 
   function_at(address) = new Function{computes || ours ? name : "", ours ? &image->module : nullptr};
 }
 API(cudaFuncSetAttribute, (const void* address, cudaFuncAttribute which, int value),
+    if (which == cudaFuncAttributeNonPortableClusterSizeAllowed) function_at(address)->cluster_limit[current_device()] = value ? kLargestCluster : kPortableCluster;
     if (which != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaSuccess;
     if (value > kSharedBytes) status = fail(kInvalidValue, "more shared memory than a block may have");
     else function_at(address)->shared_limit[current_device()] = value)
@@ -133,6 +141,9 @@ API(cudaFuncGetAttributes, (cudaFuncAttributes* found, const void*), *found = {}
     found->ptxVersion = found->binaryVersion = 90)
 API(cudaOccupancyMaxActiveBlocksPerMultiprocessor, (int* blocks, const void*, int, size_t), *blocks = 1)
 API(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, (int* blocks, const void*, int, size_t, unsigned), *blocks = 1)
+API(cudaOccupancyMaxActiveClusters, (int* clusters, const void* address, const cudaLaunchConfig_t* c), const int size = cluster_of(*c);
+    status = check_cluster(*function_at(address), c->gridDim.x, size);
+    if (!status) *clusters = kProcessors / kGpcProcessors * (kGpcProcessors / size) + kProcessors % kGpcProcessors / size)
 
 API(__cudaPushCallConfiguration, (dim3 blocks, dim3 threads, size_t shared, void* stream), pushed = {blocks, threads, shared, stream})
 API(__cudaPopCallConfiguration, (dim3* blocks, dim3* threads, size_t* shared, void** stream),
@@ -145,4 +156,4 @@ LAUNCH(cudaLaunchKernel, false)
 LAUNCH(__cudaLaunchKernel, false)
 LAUNCH(cudaLaunchCooperativeKernel, true)
 API(cudaLaunchKernelExC, (const cudaLaunchConfig_t* c, const void* address, void** arguments),
-    status = launch_at(address, c->gridDim, c->blockDim, arguments, c->dynamicSmemBytes, c->stream, false))
+    status = launch_at(address, c->gridDim, c->blockDim, arguments, c->dynamicSmemBytes, c->stream, false, cluster_of(*c)))

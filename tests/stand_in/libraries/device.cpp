@@ -113,6 +113,11 @@ int submit(void* stream, std::function<void()> work) {
 
 int call_library(const char* name) { return ++library_calls, unanswered(name); }
 
+int check_cluster(const Function& function, uint32_t blocks, uint32_t size) {
+  if (size && blocks % size == 0 && int(size) <= function.cluster_limit[current_device()]) return 0;
+  return fail(kInvalidCluster, function.name + ": its cluster is too large, or does not divide its grid");
+}
+
 int launch(Function& function, const ptx::Grid& grid, void* stream, void** arguments) {
   if (!function.module) return ++launches, function.name.find("spin_kernel") == std::string::npos ? unanswered(function.name) : 0;
   if (function.module->unloaded) return fail(kInvalidHandle, function.name + ": its module has been unloaded");
@@ -121,6 +126,7 @@ int launch(Function& function, const ptx::Grid& grid, void* stream, void** argum
     return fail(kInvalidValue, function.name + ": no blocks, too many threads, or more shared memory than it asked for");
   }
   if (grid.cooperative && grid.blocks[0] > kProcessors) return fail(kTooManyBlocks, "too many blocks in cooperative launch");
+  if (int status = check_cluster(function, grid.blocks[0], grid.cluster)) return status;
   if (listener) listener(function.name.c_str(), &grid);
   if (!computes) return submit(stream, nullptr);
 

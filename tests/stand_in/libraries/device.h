@@ -9,9 +9,10 @@ namespace stand_in {
 
 // An H100's limits.
 constexpr int kDevices = 2, kProcessors = 132, kSharedBytes = 232448, kSharedBytesOfSm = 233472, kDefaultSharedBytes = 49152;
+constexpr int kGpcProcessors = 18, kPortableCluster = 8, kLargestCluster = 16;  // A cluster lies within one GPC.
 
 // The driver's codes, which the runtime shares.
-enum Status { kInvalidValue = 1, kInvalidHandle = 400, kLaunchFailed = 719, kTooManyBlocks = 720, kUnsupportedInCapture = 900 };
+enum Status { kInvalidValue = 1, kInvalidHandle = 400, kLaunchFailed = 719, kTooManyBlocks = 720, kUnsupportedInCapture = 900, kInvalidCluster = 912 };
 
 struct Module {
   std::string ptx;
@@ -23,6 +24,7 @@ struct Function {
   std::string name;
   Module* module;  // null for one of PyTorch's own
   int shared_limit[kDevices] = {kDefaultSharedBytes, kDefaultSharedBytes};
+  int cluster_limit[kDevices] = {kPortableCluster, kPortableCluster};
   std::unique_ptr<ptx::Kernel> kernel;
 };
 
@@ -42,6 +44,8 @@ void release(void* address);
 int device_of(const void* address);  // -2: ordinary host memory
 template <class T>
 T* on_host(T* address) { return device_of(address) < 0 ? address : (T*)(uint64_t(address) + ptx::kToHost); }
+
+int check_cluster(const Function& function, uint32_t blocks, uint32_t size);
 
 // Each counts as one launch.
 int launch(Function& function, const ptx::Grid& grid, void* stream, void** arguments);

@@ -38,6 +38,8 @@ Flow flow_of(const Statement& s) {
   if ((op == "bar" || op == "barrier") && s.has("sync") && s.operands.size() == 1) {
     return s.has("warp") ? Flow::kWarpBarrier : Flow::kBlockBarrier;
   }
+  if (op == "barrier" && s.has("cluster") && s.has("wait")) return Flow::kClusterBarrier;
+  if (op == "mbarrier" && s.has("try_wait")) return Flow::kPoll;
   if (op == "ld" && (s.has("relaxed") || s.has("acquire") || s.has("volatile"))) return Flow::kPoll;
   return s.has("sync") ? Flow::kWholeWarp : Flow::kNext;
 }
@@ -146,7 +148,7 @@ class Parser {
       if (s.words[0] == "bra") branches[kernel.code.size()] = words.back();
       else s.operands = operands(text.substr(text.find(opcode, guarded * words[0].size()) + opcode.size()));
       instruction.flow = flow_of(s);
-      for (const auto decode : {memory_access, across_lanes, arithmetic}) {
+      for (const auto decode : {within_cluster, memory_access, across_lanes, arithmetic}) {
         if (!instruction.action) instruction.action = decode(s);
       }
     } catch (const std::exception&) {

@@ -87,10 +87,13 @@ struct Block {
   const std::vector<uint8_t>* parameters;
   const std::vector<Extent>* extents;  // the global memory that it may touch
   bool* progressed;
+  Block* cluster = nullptr;  // its first block
+  int cluster_size = 0;
+  bool exited = false;
 };
 
 // What the scheduler must do about an instruction.
-enum class Flow { kNext, kPoll, kBranch, kExit, kWholeWarp, kWarpBarrier, kBlockBarrier };
+enum class Flow { kNext, kPoll, kBranch, kExit, kWholeWarp, kWarpBarrier, kBlockBarrier, kClusterBarrier };
 
 struct Warp {
   struct Path {
@@ -109,7 +112,7 @@ struct Warp {
   Lanes* registers;
   Lanes* constants;
   std::vector<Path> paths;  // lanes that have gone different ways
-  bool at_barrier;
+  bool at_barrier, at_cluster_barrier;
   // Asynchronous work in its commit groups, of which the last is still open.
   std::deque<std::vector<Copy>> copies;
   std::deque<std::vector<int>> products;  // indices into `readers`
@@ -139,7 +142,7 @@ struct Kernel {
 };
 
 struct Grid {
-  uint32_t blocks[3], threads[3], shared_bytes, cooperative;
+  uint32_t blocks[3], threads[3], shared_bytes, cooperative, cluster = 1;
 };
 
 Kernel parse(const std::string& module, const std::string& name);
@@ -149,6 +152,7 @@ void run(Kernel& kernel, const Grid& grid, const std::vector<uint8_t>& parameter
 Action arithmetic(const Statement& s);
 Action memory_access(const Statement& s);
 Action across_lanes(const Statement& s);
+Action within_cluster(const Statement& s);
 
 uint8_t* shared_at(Block& block, uint32_t address, int bytes, bool writing);
 

@@ -1,5 +1,5 @@
 // The scheduler. A warp runs as far ahead as it can, and warps and blocks come in shuffled order.
-// Only a cooperative launch has more than one block resident.
+// Only a cooperative launch or a cluster has more than one block resident.
 
 #include <sys/mman.h>
 
@@ -43,12 +43,13 @@ void run_warp(const Kernel& kernel, Warp& warp) {
     const Flow flow = mask ? instruction.flow : Flow::kNext;
     if (flow >= Flow::kWholeWarp && !together) {
       path.waiting = true;
-    } else if (flow == Flow::kWarpBarrier || flow == Flow::kBlockBarrier) {
+    } else if (flow >= Flow::kWarpBarrier) {
       for (Warp::Path& each : warp.paths) {
         if (kernel.code[each.at++].flow != flow) throw Fault("a warp's lanes wait at different kinds of instruction");
         each.waiting = false;
       }
-      if ((warp.at_barrier = flow == Flow::kBlockBarrier)) return;
+      warp.at_barrier = flow == Flow::kBlockBarrier, warp.at_cluster_barrier = flow == Flow::kClusterBarrier;
+      if (flow != Flow::kWarpBarrier) return;
     } else if (flow == Flow::kBranch || flow == Flow::kExit) {
       const bool spins = flow == Flow::kBranch && polled && instruction.target <= path.at;
       ++path.at, path.waiting = false;
@@ -87,17 +88,22 @@ void start(Warp& warp, const Grid& grid, uint32_t block, uint64_t workspace) {
 void run_together(const Kernel& kernel, std::vector<Warp>& warps, int of_block, bool& progressed) {
   std::vector<int> order(warps.size());
   std::iota(order.begin(), order.end(), 0);
+  const auto ended = [](const Warp& warp) { return warp.paths.empty(); };
   const auto stopped = [](const Warp& warp) { return warp.at_barrier || warp.paths.empty(); };
-  for (int idle = 0; !std::all_of(warps.begin(), warps.end(), stopped); idle = progressed ? 0 : idle + 1) {
+  for (int idle = 0; !std::all_of(warps.begin(), warps.end(), ended); idle = progressed ? 0 : idle + 1) {
     if (idle == kIdleRounds) throw Fault("deadlock: a warp waits for a block that is not running");
     progressed = false;
     std::shuffle(order.begin(), order.end(), dice);
     for (int index : order) {
-      if (!stopped(warps[index])) run_warp(kernel, warps[index]);
+      if (!stopped(warps[index]) && !warps[index].at_cluster_barrier) run_warp(kernel, warps[index]);
     }
     for (auto first = warps.begin(); first != warps.end(); first += of_block) {
       if (!std::all_of(first, first + of_block, stopped)) continue;
       std::for_each(first, first + of_block, [&](Warp& warp) { progressed |= warp.at_barrier, warp.at_barrier = false; });
+      first->block->exited = std::all_of(first, first + of_block, ended);
+    }
+    if (std::all_of(warps.begin(), warps.end(), [&](const Warp& warp) { return warp.at_cluster_barrier || ended(warp); })) {
+      for (Warp& warp : warps) progressed |= warp.at_cluster_barrier, warp.at_cluster_barrier = false;
     }
   }
 }
@@ -111,10 +117,11 @@ void run(Kernel& kernel, const Grid& grid, const std::vector<uint8_t>& parameter
   const uint64_t workspace_address = grid.cooperative ? uint64_t(workspace) - kToHost : 0;
   if (grid.cooperative) extents.push_back({workspace_address, sizeof workspace});
 
-  std::vector<uint32_t> order(grid.blocks[0] * grid.blocks[1] * grid.blocks[2]);
-  std::iota(order.begin(), order.end(), 0);
-  std::shuffle(order.begin(), order.end(), dice);
-  const int resident = grid.cooperative ? order.size() : 1;
+  std::vector<uint32_t> clusters(grid.blocks[0] * grid.blocks[1] * grid.blocks[2] / grid.cluster), order;
+  std::iota(clusters.begin(), clusters.end(), 0);
+  std::shuffle(clusters.begin(), clusters.end(), dice);
+  for (size_t n = 0; n < clusters.size() * grid.cluster; ++n) order.push_back(clusters[n / grid.cluster] * grid.cluster + n % grid.cluster);
+  const int resident = grid.cooperative ? order.size() : grid.cluster;
   const int of_block = (grid.threads[0] * grid.threads[1] * grid.threads[2] + kLanes - 1) / kLanes;
   if (registers == MAP_FAILED || size_t(resident) * of_block * kernel.registers * sizeof(Lanes) > kRegisterBytes) {
     throw Fault("the stand-in has no room for so many registers");
@@ -123,6 +130,7 @@ void run(Kernel& kernel, const Grid& grid, const std::vector<uint8_t>& parameter
   for (size_t first = 0; first < order.size(); first += resident) {
     // All ones is a NaN in every floating-point type.
     std::vector<Block> blocks(resident, {std::vector<uint8_t>(grid.shared_bytes, 0xFF), std::vector<int>(grid.shared_bytes / 16 + 1), &parameters, &extents, &progressed});
+    for (Block& block : blocks) block.cluster = blocks.data(), block.cluster_size = grid.cooperative ? 0 : resident;
     std::vector<Warp> warps(resident * of_block);
     for (size_t i = 0; i < warps.size(); ++i) {
       warps[i] = {&blocks[i / of_block], int(i % of_block), static_cast<Lanes*>(registers) + i * kernel.registers, kernel.constants.data()};

@@ -1,0 +1,73 @@
+"""Count what a step of the CUDA time loops issues on an H100, from their sm_90 machine code.
+
+Every instruction of the step loop counts once for each tile of samples that a team takes in turn, taken or not.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.cases.workloads import SEQUENCES
+from benchmarks.measure.machine_code import MachineCode, disassemble
+from dgm_ops._check.cases import Case
+from dgm_ops.kernels.cuda.build import build
+from dgm_ops.kernels.rnn import on_cuda
+from dgm_ops.kernels.runtime.device import typical_gpu
+
+GPU = typical_gpu(90)
+HEADER = ["Layer", "dtype", "Exchange", "Blocks in a team", "Tiles a step", "Forward", "Backward", "Spills"]
+_CELLS = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "tanh", "RNN_RELU": "relu"}
+_GPC_PROCESSORS = 18  # A cluster lies within one such group of SMs. How they are grouped varies from chip to chip.
+
+
+class StepCounts(NamedTuple):
+    exchange: str
+    blocks: int  # in a team
+    tiles: int  # of samples, that the busiest team takes through a step
+    forward: int  # instructions of a warp in a step
+    backward: int
+    spilled_bytes: int
+
+
+def _teams(blocks: int, exchange: str) -> int:
+    if exchange != "cluster":
+        return GPU.processors // blocks
+    whole, rest = divmod(GPU.processors, _GPC_PROCESSORS)
+    return whole * (_GPC_PROCESSORS // blocks) + rest // blocks
+
+
+def _loop(kernels: dict[str, MachineCode], name: str) -> int:
+    (code,) = (one for mangled, one in kernels.items() if "time_loop" in mangled and name in mangled)
+    return len(code.step_loop)
+
+
+def count_step(case: Case, dtype: torch.dtype, exchange: str | None = None) -> StepCounts:
+    """Build the time loops of a recurrent case, by default with the exchange that an H100 takes, and count them."""
+    module: Any = case.build()
+    (stock,) = (part for part in module.modules() if isinstance(part, torch.nn.RNNBase))
+    layer = on_cuda.RnnParams(_CELLS[stock.mode], stock.hidden_size, dtype)
+    exchange, blocks = exchange or on_cuda.exchanges(GPU, layer)[0], on_cuda.team_blocks(GPU, layer)
+    kernels = disassemble(build(on_cuda.recipe(GPU, layer, exchange)).read_bytes())
+
+    # As `make_partition` in csrc/rnn/launch.cuh divides the batch.
+    batch = case.shape[1] if len(case.shape) == 3 else int(module.layout.batch_sizes[0])
+    teams, directions = _teams(blocks, exchange), 1 + stock.bidirectional
+    of_direction = -(-batch // (2 if blocks == 1 else 8))
+    tiles = -(-of_direction // max(1, teams // directions)) * -(-directions // teams)
+    return StepCounts(
+        "one block" if blocks == 1 else exchange, blocks, tiles, tiles * _loop(kernels, "Forward"),
+        tiles * _loop(kernels, "Backward"), max(code.stack for code in kernels.values()),
+    )  # fmt: skip
+
+
+def rows(
+    cases: Sequence[Case] = SEQUENCES, dtypes: Sequence[torch.dtype] = (torch.float32, torch.float16)
+) -> list[list[str]]:
+    """Return the table's header, then a row for each case and dtype."""
+    table = [HEADER]
+    for case in cases:
+        for dtype in dtypes:
+            exchange, *numbers = count_step(case, dtype)
+            table.append([case.name, str(dtype).removeprefix("torch."), exchange, *map(str, numbers)])
+    return table
