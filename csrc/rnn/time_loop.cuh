@@ -80,7 +80,7 @@ DGM_DEVICE void run_job(const typename Pass::Arguments& a, TeamOf<Pass>& team, i
   with_states([&](int tile, bool valid, int offset) { team.keep(tile, valid ? pass.begin(offset) : typename Pass::State{}); });
   InputPrefetch<Pass, decltype(next_place)> prefetcher(pass, next_place);
   const auto advance = [&] {
-    if (kTeamBlocks > 1 && team.has_cell()) now = fetched;
+    if (kTeamBlocks > 1 && kBlockTiles == 2) now = fetched;  // Every warp has cells, and so fetches.
     else now.advance(steps_by_lane);
   };
   for (; now.iteration <= longest; advance()) {

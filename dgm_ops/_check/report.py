@@ -31,7 +31,7 @@ _FULL_SIZE = [
     norm_block("group", (8, 320, 32, 32), 0),
     norm_block("layer", (64, 128, 16, 16), 0.2),
     recurrent("lstm", 65, 128, 2, 50, 50),
-    recurrent("gru", 128, 256, 1, 100, 32, bidirectional=True),
+    recurrent("gru", 128, 576, 1, 100, 32, bidirectional=True),  # too large for a cluster
     packed(recurrent("lstm", 256, 512, 1, 20, 128)),
 ]
 _SMALL = [

@@ -8,6 +8,7 @@ import dgm_ops
 from dgm_ops._check.cases import Case, conv_block, norm_block, packed, recurrent
 from dgm_ops._check.conditions import tf32
 from dgm_ops._check.parity import twin
+from tests.rnn.support import exchanging
 from tests.support import DEVICE, both_layouts, first
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernels_only")]
@@ -79,4 +80,11 @@ def test_second_derivatives(case, channels_last):
     ids=lambda case: case.name,
 )
 def test_cooperating_blocks(case, dtype):
-    check_finite(case, dtype)
+    with exchanging("ring"):
+        check_finite(case, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_clusters(dtype):
+    """The messages go round the slots. A GPU without clusters takes the ring."""
+    check_finite(packed(recurrent("gru", 7, 141, 1, 10, 11, bidirectional=True)), dtype)

@@ -24,7 +24,7 @@ from dgm_ops.kernels.norm import forward
 from dgm_ops.kernels.runtime.launch import Launch
 from tests import stand_in
 from tests.ranks import among_ranks
-from tests.rnn.support import fresh_kernels, layer, results, state_for
+from tests.rnn.support import exchanging, fresh_kernels, layer, results, state_for
 from tests.stand_in import controls
 from tests.support import assert_parity, data, first, small
 
@@ -190,7 +190,7 @@ def test_no_launch_is_cooperative_among_other_ranks(case, kernels_only):
         assert launches
         return found, any(launch.cooperative for launch in launches)
 
-    with fresh_kernels():
+    with fresh_kernels(), exchanging("ring"):  # A cluster needs no cooperative launch at all.
         with among_ranks():
             early = step()
         alone = step()

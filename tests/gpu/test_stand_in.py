@@ -18,6 +18,7 @@ from dgm_ops._check.parity import twin
 from dgm_ops.kernels.cuda.build import SOURCES
 from tests import stand_in
 from tests.ranks import among_ranks
+from tests.rnn.support import exchanging
 from tests.stand_in import controls
 from tests.support import assert_parity, data
 
@@ -58,7 +59,7 @@ def test_every_kernel_matches_pytorch_from_its_ptx():
         ]:
             assert_parity(*case.make(torch.float32, "cuda"), backends=[backend])
         assert_parity(*wide._replace(shape=(1, 2, 7)).make(torch.float32, "cuda"), order=0)
-        with among_ranks():
+        with among_ranks(), exchanging("ring"):
             assert_parity(*wide.make(torch.float32, "cuda"))
             stock = nn.Sequential(nn.BatchNorm2d(3)).cuda()  # The other rank's batch is as good as empty.
             assert_parity(stock, data(2, 3, 4, 4), ours=dgm_ops.nn.SyncBatchNorm.convert_sync_batchnorm(twin(stock)))

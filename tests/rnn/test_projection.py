@@ -12,7 +12,7 @@ from dgm_ops._check.conditions import stepwise_rnns, tf32
 from dgm_ops._check.parity import twin
 from dgm_ops._dispatch import tuned
 from dgm_ops._ops.rnn.stack import Stack
-from tests.rnn.support import both_backends, every_route, layer, results, state_for
+from tests.rnn.support import every_route, layer, results, state_for
 from tests.support import DEVICE, assert_parity, data, emulated, every_dtype
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
@@ -39,9 +39,10 @@ def test_the_folded_weights_rounding_does_not_build_up(proj_size, dtype):
     assert_parity(stock, data(60, 4, 6, dtype=dtype), state_for(stock, 4), backends=["cuda"])
 
 
-@pytest.mark.stand_in
-@both_backends
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("packed", "backend"),
+    [(False, "cuda"), (False, "triton"), pytest.param(True, "cuda", marks=pytest.mark.stand_in), (True, "triton")],
+)
 def test_h0_enters_where_each_direction_begins(packed, backend):
     stock = projecting(20, 2, bidirectional=True)
     module, x = (Packed(stock, [1, 4, 2, 4, 1]), data(12, 6)) if packed else (stock, data(3, 5, 6))
