@@ -12,6 +12,7 @@ from dgm_ops._check.timing import captured
 from tests.blocks import Reader
 from tests.fuse.support import image, pair
 from tests.gpu.sizes import sized
+from tests.rnn.support import exchanging
 from tests.support import every_op, first, small
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernels_only")]
@@ -60,5 +61,7 @@ def test_replay_of_a_fused_model():
     ids=lambda case: case.name,
 )
 def test_replay_of_cooperating_blocks(case):
+    """The LSTM takes a cluster where there is one. The GRU's ring must be refilled in every replay."""
     stock, x = case.make(torch.float32, "cuda")
-    check_replay(twin(stock), x)
+    with exchanging("ring" if "gru" in case.name else None):
+        check_replay(twin(stock), x)
