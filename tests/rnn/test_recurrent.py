@@ -159,6 +159,17 @@ def test_relu_states_beyond_the_range_of_float16(backend, hidden):
     assert_parity(stock, data(4, 3, 6, spread=1e9), backends=[backend])
 
 
+@pytest.mark.parametrize("largest", [1e-12, 1.0, 1e12])
+def test_tiles_of_a_state_keep_their_precision_at_a_common_scale(largest):
+    """Each 16 units of each sample have another size, and the weights make up for it, so that all of them count."""
+    stock = layer("lstm", 6, 136)
+    sizes = (4.0 ** -(torch.arange(136) // 16)).to(DEVICE) * largest
+    stock.weight_hh_l0.data /= sizes
+    h0, c0 = state_for(stock, 9)
+    h0.data *= sizes * torch.logspace(0, -1, 9, device=DEVICE)[:, None]
+    assert_parity(stock, data(1, 9, 6), (h0, c0), backends=["cuda"])
+
+
 @pytest.mark.parametrize("rounded", [True, False], ids=["cuda", "triton"])
 def test_small_values_keep_their_relative_precision(rounded):
     with tf32(rounded):
@@ -270,13 +281,11 @@ def test_only_the_lstm_has_a_projection(name):
         getattr(dgm_ops.nn, name)(3, 4, proj_size=2)
 
 
-@pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize(
     ("options", "rounded", "reason"),
     [
         ({"hidden_size": 4096}, True, r"hidden_size=4096 \(the weights fit on this GPU up to \d+\)"),
         ({"hidden_size": 129}, False, "need TF32 for float32, and hidden_size=129 is above"),
-        ({"hidden_size": 8, "proj_size": 4}, True, "proj_size"),
         ({"hidden_size": 8, "dtype": torch.float64}, True, "float64"),
     ],
 )
