@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from benchmarks.cases import passes
 from benchmarks.cases.jobs import JOBS, Job
 from benchmarks.cases.providers import PROVIDERS
+from benchmarks.cases.public import PUBLIC
 from benchmarks.cases.steps import Made, Objective, Training
 from benchmarks.measure import machine
 from benchmarks.measure.measuring import interleaved, with_spread
@@ -39,9 +40,19 @@ _LAYERS = [
     "wgan critic: instance norm 128@16x16",
     "wgan critic: group norm 256@8x8",
     "wgan critic: layer norm 128@16x16",
+    "diffusion stage: group norm 512@16x16 SiLU",
+    "diffusion stage: group norm 512@16x16 SiLU modulated",
     "char-rnn: lstm 65>128x2",
     "char-rnn large: lstm 65>512x3",
     "sampling: lstm 65>512x3",
+]
+_PUBLIC = [
+    ("diffusers", "UNet2DModel"),
+    ("diffusers", "AutoencoderKL"),
+    ("timm", "efficientnet_b0"),
+    ("torchvision", "mobilenet_v3_large"),
+    ("torchvision", "r3d_18"),
+    ("MONAI", "UNet"),
 ]
 
 
@@ -54,12 +65,27 @@ def _resnet(_: bool) -> Made:
     return Objective(loss, resnet18(), labels=torch.randint(1000, (32,))), torch.rand(32, 3, 224, 224)
 
 
+def _public(library: str, name: str) -> Training:
+    public = next(one for one in PUBLIC if (one.library, one.name) == (library, name))
+
+    def loss(self: Objective, x: Tensor) -> Tensor:
+        y = self.model(x, *self.buffers(recurse=False))
+        return getattr(y, "sample", y).square().mean()
+
+    def make(_: bool) -> Made:
+        x, *others = public.inputs("cpu")
+        return Objective(loss, public.build(), **{f"input{n}": one for n, one in enumerate(others)}), x
+
+    return Training(f"{library} {name}", make)
+
+
 def _cases() -> list[Job]:
     """In float32 NCHW. Each has the passes that are timed here."""
     usual = [job for job in JOBS if job.dtype == "fp32" and job.layout != "nhwc"]
     steps = [
         *(job for job in usual if job.suite == "steps"),
         Job("steps", Training("ResNet-18", _resnet), "fp32", "nchw", ()),
+        *(Job("steps", _public(*names), "fp32", "nchw", ()) for names in _PUBLIC),
     ]
     # A penalty needs gradients, so it has no inference.
     whole = [job._replace(passes=("inference",) * ("-gp" not in job.name) + ("training step",)) for job in steps]

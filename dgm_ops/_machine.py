@@ -70,7 +70,7 @@ def build(
         layers = [on_cuda.RnnParams(*one) for one in itertools.product(cell, hidden, dtypes)]
         pairs = itertools.product(gpus, layers)
         recipes = [on_cuda.recipe(*pair, exchange) for pair in pairs for exchange in on_cuda.exchanges(*pair)]
-        recipes += [norm_on_cuda.recipe(gpu, one) for gpu in gpus for one in dtypes if norms]
+        recipes += [norm_on_cuda.recipe(*one) for one in itertools.product(gpus, dtypes, ("", "general")) if norms]
         recipes += [cpp_executor.recipe()] * executor
         with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
             built = list(pool.map(builder.build, dict.fromkeys(recipes)))

@@ -31,7 +31,9 @@ def _diffusers(name: str, *shapes: tuple[int, ...], note: str = "", **settings: 
 
 
 def _monai(name: str, **settings: Any) -> Public:
-    return Public("MONAI", name, _made(f"monai.networks.nets:{name}", spatial_dims=3, **settings), ((2, 1, 32, 32, 32),))
+    return Public(
+        "MONAI", name, _made(f"monai.networks.nets:{name}", spatial_dims=3, **settings), ((2, 1, 32, 32, 32),)
+    )
 
 
 def _timm(name: str) -> Public:

@@ -84,6 +84,11 @@ def layers(conv_block: Maker, norm_block: Maker, recurrent: Maker) -> list[Case]
         ],
         "nnU-Net": [norm_block("instance", (2, 32, 128, 128, 128), 0.01)],
         "diffusion U-Net": [norm_block("group", (8, c, n, n), None) for c, n in [(320, 64), (1280, 8)]],
+        "diffusion stage": [
+            norm_block("group", (8, c, n, n), None, silu=True, modulated=modulated)
+            for c, n in [(128, 64), (512, 16)]
+            for modulated in (False, True)
+        ],
         "transformer": [norm_block("token", (16, 512, 768), None)],
         "min-char-rnn": [recurrent("tanh", 65, 100, 1, 25, 1)],
         "char-rnn": [recurrent(cell, 65, 128, 2, 50, 50) for cell in ("lstm", "gru")],

@@ -61,6 +61,7 @@ TARGETS = [
     Target("conv block, wider", _convs(narrow=False), 1.2, 1.0, in_both_modes=False),
     Target("instance norm + activation, NCHW", _instance("nchw"), 2.5, 1.2),
     Target("instance norm + activation, channels_last", _instance("nhwc"), 3.5, 1.2),
+    Target("GroupNorm + SiLU", lambda job: job.suite == "norms" and "SiLU" in job.name, 3, 1.2),
     Target("second derivative of a norm", lambda job: job.suite == "second" and " norm " in job.name, 10),
     Target("recurrent layers", _recurrent, 2.5),
     Target("cuDNN's best case", lambda job: "best case" in job.name and job.dtype == "fp16", 1.2),
@@ -137,6 +138,8 @@ def _floor_rows(mode: str, run: Run | None) -> Iterator[Row]:
 
     large = [job for job in JOBS if job.suite == "large" or job.name.startswith("nnU-Net")]
     yield _row("norms on 256 MB and more", f"the copy rate, {MODES[mode]}", _LEAST_COPY_SHARE, large, run, share)
+    compiled = f"torch.compile, {MODES[mode]}"
+    yield _row("norms on 256 MB and more", compiled, 1.2, large, run, lambda one: speed_up(one, mode, "compile"))
     worst = f"eager, {MODES[mode]}"
     yield _row("the worst single case", worst, LEAST_ALONE, JOBS, run, lambda one: over_eager(one, mode), min)
 

@@ -26,6 +26,7 @@ struct Partition {
   int64_t tile_units, depth;  // the slots that are in use; the channels that share their statistics
   int64_t reduces, stashed;  // whether the groups' totals are needed; how many tensors pass through shared memory
   int64_t ahead, prefetched;  // how many tiles on a block prefetches, if any; how many iterations of that tile
+  int64_t resident;
 };
 
 DGM_ANYWHERE int64_t groups_of(const Partition& p) { return p.per_sample ? p.batch * p.channels : p.channels; }

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .. import functional
+
 
 class Case(NamedTuple):
     name: str
@@ -74,20 +76,45 @@ def norm_layer(kind: str, shape: Sequence[int], affine: bool = True, **options: 
     return getattr(nn, f"{kind.capitalize()}Norm{max(1, len(shape) - 2)}d")(shape[1], affine=affine, **options)
 
 
-def norm_block(kind: str, shape: tuple[int, ...], slope: float | None, before: bool = False, **options: Any) -> Case:
+class Modulated(nn.Module):
+    """A diffusion model's group norm and SiLU, with a scale and a shift for each sample."""
+
+    def __init__(self, norm: Any, batch: int) -> None:
+        super().__init__()
+        self.norm, self.fused = norm, False
+        self.scale, self.shift = (nn.Parameter(torch.randn(batch, norm.num_channels, 1, 1) / 2) for _ in range(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        norm, (scale, shift) = (
+            self.norm,
+            (one if len(one) == len(x) else one[: len(x)] for one in (self.scale, self.shift)),
+        )
+        if not self.fused:
+            return nn.functional.silu(norm(x) * (1 + scale) + shift, inplace=True)
+        return functional.group_norm(
+            x, norm.num_groups, norm.weight, norm.bias, activation="silu", scale=scale, shift=shift
+        )
+
+
+def norm_block(
+    kind: str, shape: tuple[int, ...], slope: float | None, before: bool = False, silu: bool = False,
+    modulated: bool = False, **options: Any,
+) -> Case:  # fmt: skip
     """Return the case of a norm with its activation.
 
-    A slope of 0 is ReLU, and None is no activation. It may come `before` the norm.
+    A slope of 0 is ReLU, and None is no activation. It may come `before` the norm. `silu` takes its place.
     """
 
     def build() -> nn.Module:
         layers = [norm_layer(kind, shape, **options)]
-        if slope is not None:
-            layers.append(activation_layer(slope, not before))
+        if modulated:
+            return Modulated(layers[0], shape[0])
+        if silu or slope is not None:
+            layers.append(nn.SiLU(not before) if silu else activation_layer(slope or 0, not before))
         return nn.Sequential(*layers[:: -1 if before else 1])
 
     plane = f"@{'x'.join(map(str, shape[2:]))}" * (len(shape) > 2)
-    return Case(f"{kind} norm {shape[1]}{plane}", build, shape)
+    return Case(f"{kind} norm {shape[1]}{plane}{' SiLU' * silu}{' modulated' * modulated}", build, shape)
 
 
 class Packed(nn.Module):

@@ -17,6 +17,7 @@ from .._activations import ACTIVATIONS, described
 from .._compat import tree_leaves, tree_map
 from .._dispatch.backends import backends
 from ..kernels.settings import conv_allows_tf32, rnn_allows_tf32
+from .cases import Modulated
 from .conditions import Tf32Operands, flattened, poisoned_allocations, stepwise_rnns
 
 _FACTOR = 2
@@ -54,6 +55,9 @@ class Trial(NamedTuple):
 def twin(stock: torch.nn.Module) -> torch.nn.Module:
     """Our counterpart of a stock Sequential, norm or recurrent layer, or of a wrapper of some, as a copy."""
     module = copy.deepcopy(stock)
+    if isinstance(module, Modulated):
+        module.fused = True
+        return module
     for part in [module] if type(module).__name__ in nn.__all__ else module.children():
         part.__class__ = getattr(nn, type(part).__name__)
     return module

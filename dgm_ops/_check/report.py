@@ -28,7 +28,7 @@ _FULL_SIZE = [
     norm_block("batch", (64, 128, 16, 16), 0),
     norm_block("instance", (64, 128, 16, 16), 0.2),
     norm_block("instance", (4, 32, 256, 256), 0),
-    norm_block("group", (8, 320, 32, 32), 0),
+    norm_block("group", (8, 320, 32, 32), None, silu=True, modulated=True),
     norm_block("layer", (64, 128, 16, 16), 0.2),
     recurrent("lstm", 65, 128, 2, 50, 50),
     recurrent("gru", 128, 576, 1, 100, 32, bidirectional=True),  # too large for a cluster
@@ -43,7 +43,7 @@ _SMALL = [
     norm_block("batch", (6, 4, 28, 28), 0),
     norm_block("instance", (3, 8, 16, 16), 0.2),
     norm_block("instance", (1, 2, 144, 144), 0),
-    norm_block("group", (2, 96, 6, 6), 0),
+    norm_block("group", (2, 96, 6, 6), None, silu=True, modulated=True),
     norm_block("layer", (4, 8, 8, 8), 0.2),
     recurrent("lstm", 65, 128, 2, 4, 3),
     packed(recurrent("gru", 16, 144, 1, 4, 3, bidirectional=True)),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._activations import MODULES, described, saves_output, works_in_place
+from .._activations import MODULES, PRELU, described, saves_output, works_in_place
 from .._compat import functorch_is_active
 from .._dispatch import journal
 from .._dispatch.choice import FLOATS, PLAIN_TYPES, within_reach
@@ -47,29 +47,32 @@ class Chain:
     """A rewritten method's variables hold one of these in place of its result.
 
     It is layers, then a product, a sum and an activation. A *parked* chain is one norm whose result is about to be
-    multiplied, and it lets the code that makes the factor run first.
+    multiplied or viewed, and it lets the code that makes the factor or the shape run first.
     """
 
-    __slots__ = ("activation", "head", "input_changes", "layers", "parked", "product", "sum", "value", "waits")
+    __slots__ = ("activation", "head", "input_changes", "layers", "parked", "product", "sum", "value", "view", "waits")
 
     def __init__(self, x: Tensor, layers: list[Any], input_changes: bool, head: Head | None = None) -> None:
         self.value, self.waits, self.parked = x, True, False  # `value` is the input until the chain has run.
         self.layers, self.input_changes, self.head = layers, input_changes, head
         self.product: Product | None = None
         self.sum: Sum | None = None
+        self.view: tuple[int, ...] | None = None  # the shape that a lone norm's result takes, in place of those two
         self.activation: Any = None
 
     def extend(self, layers: list[Any]) -> bool:
         """Append the layers if they can follow."""
         working = [layer for layer in layers if type(layer) not in IDENTITIES]
-        if self.sum is None and self.product is None:
+        if self.sum is None and self.product is None and self.view is None:
             self.layers += working
             self.parked &= not working
             return True
         if len(working) != 1 or type(working[0]) not in MODULES or self.activation is not None:
             return not working
         name, slope = described(working[0])
-        if self.layers:
+        if self.view is not None:  # Only PReLU depends on the shape.
+            fits = name is not None and name != PRELU
+        elif self.layers:
             fits = name is not None and (self.sum is None or self.sum.activates)
         else:  # A sum by itself. Saving both terms would take more memory than PyTorch does.
             fits = saves_output(name, slope, works_in_place(working[0]))
@@ -79,7 +82,7 @@ class Chain:
 
     def takes_a_residual(self) -> bool:
         ends_in_a_norm = len(self.layers) > 0 and type(self.layers[-1]) in TAKE_OPERANDS
-        return ends_in_a_norm and self.sum is None and self.activation is None
+        return ends_in_a_norm and self.sum is None and self.activation is None and self.view is None
 
     def norm_may_follow(self, other: "Chain") -> bool:
         """Return whether its last norm gives the same result and statistics if it runs after the other chain."""
@@ -137,7 +140,9 @@ class Chain:
     def run(self) -> None:
         if self.input_changes:
             self._run_what_saves_no_input()
-        if self.product is not None:
+        if self.view is not None:
+            self.value = run_fusable(self._with_activation(self.layers), self.value, False).view(self.view)
+        elif self.product is not None:
             self.value = self._modulated_norm(self.product, self.sum)
         elif self.sum is None:
             self.value = run_fusable(self.layers, self.value, False) if self.head is None else self._run(self.layers)

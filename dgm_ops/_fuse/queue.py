@@ -238,7 +238,7 @@ class Queue:
         self._chains = [last]
 
     def park(self, x: Any) -> Any:
-        """Note that the value is about to be multiplied."""
+        """Note that the value is about to be multiplied or viewed."""
         chains = self._chains
         if chains and x is chains[-1] and not chains[0].parked and x.takes_a_residual() and x.product is None:  # noqa: SIM102
             if is_dynamo_compiling() or may_reorder():
@@ -270,6 +270,19 @@ class Queue:
         if type(scale) is Tensor and scale.is_floating_point() and self._scaled(a, scale, b_changes, operator.mul, 1.0):
             return a
         return self.multiply(a_changes, False, a, self.plain(left) + self.plain(right))
+
+    def view(self, y: Any, *shape: Any) -> Any:
+        """AdaIN is often a batch norm of one sample, viewed as a batch again. An activation may follow that."""
+        if (
+            self._chains
+            and y is self._chains[-1]
+            and y.parked
+            and y.product is None
+            and all(type(n) is int for n in shape)
+        ):
+            y.view, y.parked = shape, False
+            return y
+        return self.finish(y).view(*shape)
 
     def call_addcmul(self, changes: bool, callee: Any, shift: Any, y: Any, scale: Any) -> Any:
         if callee is torch.addcmul and self._scaled(y, scale, changes, operator.mul, 0.0):

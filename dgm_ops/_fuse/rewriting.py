@@ -179,6 +179,11 @@ class _Rewriter:
         )
 
     def _general_link(self, node: Any) -> ast.expr | None:
+        if node in self._variables.views and self._variables.is_last(node.func.value):
+            sizes = [
+                self._each_child(n, self._plain) if isinstance(n, ast.Starred) else self._plain(n) for n in node.args
+            ]
+            return _ask("view", self.lazy(node.func.value), *sizes, at=node)
         if self._reads_a_tensor(node):
             return None
         if product := self._product(node):

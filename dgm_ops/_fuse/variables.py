@@ -54,6 +54,16 @@ def factors(node: ast.AST) -> list[ast.expr]:
     return arguments[1:2] if len(arguments) == 3 and not any(isinstance(one, ast.Starred) for one in arguments) else []
 
 
+def _calls_a_norm(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and getattr(node.func, "attr", "").endswith("_norm") and len(node.args) > 1
+
+
+def _viewed(node: Any) -> str:
+    """Return the variable's name if the node calls its `view`."""
+    is_view = isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "view" and not node.keywords
+    return getattr(node.func.value, "id", "") if is_view else ""
+
+
 def may_catch(statement: ast.AST) -> bool:
     """Return whether the method could go on after an error inside the statement, and read what was assigned before."""
     if not isinstance(statement, ast.With):
@@ -77,7 +87,9 @@ class Variables:
         # Those that it assigns, and that no other code can see.
         self.private = frozenset(filter(None, map(assigned, nodes))) - self._captured
         self._reads = sorted(_reads(*function.body), key=lambda read: (read.lineno, read.col_offset))
-        self._factors = {factor for node in nodes for factor in factors(node)}
+        normalised = {assigned(node) for node in nodes if assigned(node) and _calls_a_norm(node.value)}
+        self.views = {node for node in nodes if _viewed(node) in normalised}  # of a functional norm's result
+        self._factors = {factor for node in nodes for factor in factors(node)} | {one.func.value for one in self.views}
         # The argument that may be given a result that still waits.
         names = [one.arg for one in (*function.args.posonlyargs, *function.args.args)][is_method:][:1]
         usable = [n for n in names if n in self.private or sum(read.id == n for read in self._reads) == 1]
@@ -121,7 +133,7 @@ class Variables:
         )
 
     def is_multiplied_next(self, name: str, statement: Any) -> bool:
-        """Return whether the variable's next read after the statement is its last, and is in a product."""
+        """Return whether the variable's next read after the statement is its last, and is in a product or a view."""
         end = statement.end_lineno, statement.end_col_offset
         read = next((one for one in self._reads if one.id == name and (one.lineno, one.col_offset) >= end), None)
         return read is not None and read in self._factors and self.is_last(read)

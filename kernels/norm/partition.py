@@ -64,6 +64,7 @@ class Partition(NamedTuple):
     stashed: int
     ahead: int
     prefetched: int
+    resident: int  # blocks on a multiprocessor
 
     @property
     def on_chip(self) -> bool:
@@ -94,11 +95,12 @@ def _bits(count: int) -> int:
 
 
 def _blocks(
-    fast: bool, vector: int, size: int, units: int, per_sample: int, members: int, together: int
+    fast: bool, vector: int, size: int, units: int, per_sample: int, members: int, together: int, crowded: bool
 ) -> list[_Block]:
     """List the block shapes that keep accesses whole, the widest first.
 
-    `size` is a vector's bytes, and a tile's units are a multiple of `together`.
+    `size` is a vector's bytes, and a tile's units are a multiple of `together`. Where shared memory is `crowded`,
+    blocks are smaller.
     """
     longest, least = 1 << _bits(members), 1 << _bits(together)
     if fast:
@@ -106,7 +108,8 @@ def _blocks(
         widths = [
             widest >> n for n in range(_bits(widest) + 1) if n == 0 or (widest >> n) >= max(least, _SECTOR / size)
         ]
-        threads = [_MAX_THREADS if slots * members > 2 * _ITERATIONS * _THREADS else _THREADS for slots in widths]
+        large = [slots * members > 2 * _ITERATIONS * _THREADS and not crowded for slots in widths]
+        threads = [_MAX_THREADS if one else _THREADS for one in large]
         # Each group needs a thread to own it.
         shapes = [
             (n, max(min(most // n, longest), vector, _WARP // n)) for n, most in zip(widths, threads, strict=True)
@@ -153,7 +156,8 @@ def _teams(
                 return block, max(needed, min(team, sociable)), most, waves
     together = min(_STREAMING_BLOCKS, resident(widest, 1))
     kept = max(n for n in range(1, _STREAMED_ITERATIONS + 1) if n == 1 or resident(widest, n) >= together)
-    return widest, max(2, min(sociable, resident(widest, kept) * gpu.processors // widest.tiles)), kept, 1
+    team = max(2, min(sociable, resident(widest, kept) * gpu.processors // widest.tiles))
+    return widest, team, max(1, min(kept, (widest.iterations - 1) // team)), 1
 
 
 def reciprocal(divisor: int) -> tuple[int, int]:
@@ -189,9 +193,12 @@ def make_partition(
     units, members = (axes.batch * units_per_sample, run) if per_sample else (units_per_sample, axes.batch * run)
 
     together = depth // math.gcd(depth, vector if fast else 1)
-    blocks = _blocks(fast, vector, vector * element_size, units, units_per_sample, members, together)
-    scratch = max(_SCRATCH_BYTES, _scratch_bytes(blocks[0], vector if fast else 1, fast, fields))
-    room = (gpu.shared_bytes - scratch) // (stashed * vector * element_size)
+    for crowded in (False, True):
+        blocks = _blocks(fast, vector, vector * element_size, units, units_per_sample, members, together, crowded)
+        scratch = max(_SCRATCH_BYTES, _scratch_bytes(blocks[0], vector if fast else 1, fast, fields))
+        room = (gpu.shared_bytes - scratch) // (stashed * vector * element_size)
+        if room >= blocks[0].slots * blocks[0].lanes:
+            break
     group_bytes = members * (1 if fast else vector) * element_size
 
     def iteration_bytes(block: _Block) -> int:
@@ -213,5 +220,5 @@ def make_partition(
     return Partition(
         vector, fast, per_sample, axes.batch, axes.channels, axes.plane, units, units_per_sample, members,
         run, *reciprocal(run), _bits(block.slots), _bits(block.lanes), iterations, kept,
-        team, teams, waves, block.units, depth, reduces, stashed, ahead, prefetched,
+        team, teams, waves, block.units, depth, reduces, stashed, ahead, prefetched, together,
     )  # fmt: skip

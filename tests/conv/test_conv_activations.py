@@ -16,8 +16,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:`torch.nn.utils.weight_norm`")
 
 
 def ops_of(model, x):
+    model = copy.deepcopy(model)
     with ops_run() as names:
-        copy.deepcopy(model)(x)
+        model(x)
     return [name for name in names if name != "detach"]
 
 

@@ -96,7 +96,7 @@ def test_the_weights_kernel_runs_a_large_norms_backward(load, order, channels_la
 
 @pytest.mark.parametrize(
     ("options", "weights"),
-    [({"size": (45, 47)}, True), ({"size": (45, 47)}, False), ({"size": 23} | LOADS["transposed"], True)],
+    [({"size": (69, 71)}, True), ({"size": (69, 71)}, False), ({"size": 35} | LOADS["transposed"], True)],
 )
 @pytest.mark.usefixtures("triton_convolutions")
 def test_instance_norm_on_planes_that_do_not_fit_on_chip(options, weights):

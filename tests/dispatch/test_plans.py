@@ -126,13 +126,13 @@ def test_each_thing_that_a_plan_depends_on_makes_another(kernels_only):
 def test_an_unknown_activation_is_an_error_in_every_backend(monkeypatch):
     x = data(2, 3, 4, device="cpu")
     with pytest.raises(ValueError, match="'relu', 'leaky_relu'"):
-        dgm_ops.functional.instance_norm(x, activation="gelu")
+        dgm_ops.functional.instance_norm(x, activation="swish")
     with pytest.raises(KeyError):
-        activate("gelu", x, 0.0)
-    monkeypatch.setitem(ACTIVATIONS, "gelu", ACTIVATIONS["relu"])
+        activate("swish", x, 0.0)
+    monkeypatch.setitem(ACTIVATIONS, "swish", ACTIVATIONS["relu"])
     for module in ("on_cuda", "on_triton"):
-        monkeypatch.setattr(f"dgm_ops.kernels.norm.{module}.ACTIVATIONS", (*settings.ACTIVATIONS, "gelu"))
+        monkeypatch.setattr(f"dgm_ops.kernels.norm.{module}.ACTIVATIONS", (*settings.ACTIVATIONS, "swish"))
     for backend in ("cuda", "triton"):
         with emulated(), dgm_ops.backends(backend), pytest.raises(Exception, match=r"(?i)unknown activation"):
-            dgm_ops.functional.instance_norm(x, activation="gelu")
+            dgm_ops.functional.instance_norm(x, activation="swish")
     forget_plans()

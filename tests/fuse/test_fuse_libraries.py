@@ -8,8 +8,11 @@ import pytest
 import torch
 
 import dgm_ops
+from benchmarks import coverage
+from benchmarks.cases.public import PUBLIC
+from dgm_ops.kernels.runtime import device
 from tests.fuse.support import CONV, NORM, assert_same_step, forward_ops, image, pair, step
-from tests.support import DEVICE, emulated, skipping_triton
+from tests.support import DEVICE, data, emulated, ops_run, skipping_triton
 
 torchvision, timm = pytest.importorskip("torchvision"), pytest.importorskip("timm")
 
@@ -61,3 +64,48 @@ def test_their_blocks_on_the_kernels(kernels_only, full_precision):
     expected = itertools.chain([CONV] * 3, [NORM], [CONV] * 2, [NORM, CONV])
     assert forward_ops(ours, image()) == list(expected)
     assert_same_step(stock, ours, image())
+
+
+def public(library, name):
+    pytest.importorskip(library.lower())
+    return next(one for one in PUBLIC if (one.library, one.name) == (library, name))
+
+
+@pytest.mark.slow
+@pytest.mark.offline
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("diffusers", "UNet2DModel, scale and shift"), ("timm", "regnety_008"), ("torchvision", "mobilenet_v3_large"),
+        ("MONAI", "UNet"), ("MONAI", "DynUNet"),
+    ],
+    ids=" ".join,
+)  # fmt: skip
+def test_nine_tenths_of_the_traffic_are_fused(names):
+    with device.standing_in(None):
+        assert coverage.explained(public(*names), DEVICE).share >= coverage.TARGET
+
+
+def modern_blocks():
+    diffusers, monai = pytest.importorskip("diffusers"), pytest.importorskip("monai")
+    resnet, blocks = diffusers.models.resnet.ResnetBlock2D, monai.networks.blocks
+    film = resnet(in_channels=4, temb_channels=5, groups=2, time_embedding_norm="scale_shift")
+    return {
+        "ResnetBlock2D": (film, [image(), data(3, 5)], 2),
+        "ResidualUnit": (blocks.ResidualUnit(3, 4, 4, dropout=0.0), [data(2, 4, 3, 3, 3)], 2),
+        "InvertedResidual": (
+            timm.models._efficientnet_blocks.InvertedResidual(4, 4, act_layer="silu", aa_layer=None), [image()], 3,
+        ),
+    }  # fmt: skip
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ResnetBlock2D", "ResidualUnit", "InvertedResidual"])
+def test_modern_blocks_on_the_kernels(name, full_precision):
+    block, inputs, expected = modern_blocks()[name]
+    stock, ours = pair(block)
+    assert [one for one in forward_ops(ours, *inputs) if one in (NORM, "norm")] == [NORM] * expected
+    with ops_run() as names:
+        copy.deepcopy(ours)(*inputs)
+    assert not {"silu_", "_prelu_kernel", "mul"} & set(names)
+    assert_same_step(stock, ours, *inputs)

@@ -193,7 +193,8 @@ class AdaptiveInstanceNorm(nn.Module):
         self.register_buffer("running_var", torch.ones(channels))
 
     def forward(self, x):
-        assert self.weight is not None and self.bias is not None
+        if self.weight is None or self.bias is None:
+            raise ValueError("assign them first")
         batch, channels = x.size(0), x.size(1)
         mean, variance = self.running_mean.repeat(batch), self.running_var.repeat(batch)
         planes = x.contiguous().view(1, batch * channels, *x.size()[2:])
@@ -308,7 +309,7 @@ def test_a_sum_and_its_relu_are_one_op_to_any_order():
 
 
 @pytest.mark.parametrize(
-    ("p", "training", "ops"), [(0.0, True, [CONV]), (0.5, False, [CONV]), (0.5, True, [CONV, "relu"])]
+    ("p", "training", "ops"), [(0.0, True, [CONV]), (0.5, False, [CONV]), (0.5, True, [CONV, NORM, "relu"])]
 )
 def test_sequentials_merge_through_each_other_and_a_dropout_that_is_off(p, training, ops):
     inner = nn.Sequential(nn.BatchNorm2d(4), nn.Dropout(p), nn.ReLU())

@@ -20,6 +20,7 @@ CASES = [
     conv_block((24, 3), 5, 2, 3, 9, transposed=True, output_padding=1, norm=None, bias=True),
     conv_block((20, 8), 3, 1, 2, 67, upsampling="bilinear", reflection=1, norm="instance"),
     norm_block("group", (3, 96, 5, 7), 0.2),
+    Case("leading", lambda: nn.Sequential(nn.SiLU(), nn.Conv2d(24, 16, 3), nn.GELU()), (2, 24, 19, 19)),
     norm_block("layer", (3, 5, 45, 47), 0.2),
     recurrent("lstm", 7, 51, 1, 3, 11),
     recurrent("relu", 7, 51, 1, 1, 3),
@@ -30,7 +31,9 @@ NORMS = [
     norm_block("batch", (5, 36, 33, 35), 0.2),
     norm_block("batch", (5, 40, 32, 36), 0.2, before=True),
     norm_block("instance", (3, 5, 7, 9), 0),
+    norm_block("group", (3, 96, 6, 6), None, silu=True, modulated=True),
     Case("tracking", lambda: nn.InstanceNorm2d(3, affine=True, track_running_stats=True), (2, 3, 130, 131)),
+    Case("prelu", lambda: nn.Sequential(nn.BatchNorm2d(8), nn.PReLU(8)), (5, 8, 33, 36)),
 ]
 
 
@@ -64,7 +67,7 @@ def test_norms_on_each_backend(case, backend, dtype, channels_last):
 
 
 @both_layouts
-@pytest.mark.parametrize("case", [CASES[0], *CASES[4:6], *NORMS[::2]], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [CASES[0], *CASES[4:6], *NORMS[:3:2], NORMS[-1]], ids=lambda case: case.name)
 def test_second_derivatives(case, channels_last):
     stock, x = case.make(torch.float32, DEVICE, channels_last)
     ours = twin(stock)

@@ -20,7 +20,7 @@ from tests import stand_in
 from tests.ranks import among_ranks
 from tests.rnn.support import exchanging
 from tests.stand_in import controls
-from tests.support import assert_parity, data
+from tests.support import activation, assert_parity, data, every_activation
 
 pytestmark = [
     pytest.mark.gpu,
@@ -52,6 +52,7 @@ def test_every_kernel_matches_pytorch_from_its_ptx():
             (norm_block("batch", (40, 2, 64, 64), 0.2), "triton"),
             (conv_block((3, 8), 3, 1, 3, 96), "triton"),
             (tracking, "triton"),
+            *((norm_block("group", (2, 64, 4, 4), None, silu=True, modulated=True), one) for one in ("triton", "cuda")),
             (tracking, "cuda"),
             (conv_block((3, 8), 3, 1, 3, 96), "cuda"),
             (recurrent("lstm", 6, 12, 2, 4, 3), "triton"),
@@ -120,3 +121,11 @@ def test_draws_follow_the_cuda_generator():
         draws += [torch.rand(4, device="cuda").tolist() for _ in range(2)]
     assert draws[0] == draws[2] != draws[1] == draws[3]
     assert torch.equal(torch.get_rng_state(), on_cpu)
+
+
+@pytest.mark.slow
+@every_activation
+@pytest.mark.parametrize("backend", ["cuda", "triton"])
+def test_every_activation_matches_pytorch_from_its_ptx(name, backend):
+    case = Case(name, lambda: nn.Sequential(nn.BatchNorm2d(8), activation(name, 8)), (3, 8, 4, 4))
+    assert_parity(*case.make(torch.float32, "cuda"), backends=[backend])

@@ -6,9 +6,11 @@ import re
 import pytest
 import torch
 
-from benchmarks.cases.workloads import SAMPLING, SEQUENCES
+from benchmarks import roofline
+from benchmarks.cases.workloads import LARGE, SAMPLING, SEQUENCES
 from benchmarks.measure import time_loops
 from benchmarks.measure.machine_code import disassemble
+from benchmarks.measure.norm_plans import count_norm
 from dgm_ops.kernels.cuda.library import Library
 from dgm_ops.kernels.norm import on_cuda as norm_on_cuda
 from dgm_ops.kernels.rnn import on_cuda
@@ -120,11 +122,31 @@ def test_norms(capability, dtype):
     for sass in vectorised:
         budget("nvcc", all(wide in sass for wide in ("LDGSTS.E.BYPASS.128", "LDS.128", "STG.E.128")), "narrow accesses")
         assert not re.search(r"\b(RED|ATOMG?)\.\S*F(16|32)", sass), "float atomics do not repeat bit for bit"
+        assert "CCTL.E.PF2" in sass, "nothing is prefetched"
+
+
+@pytest.mark.parametrize("case", [case for case in LARGE if "layer" not in case.name], ids=lambda case: case.name)
+@pytest.mark.parametrize(("dtype", "channels_last"), [(torch.float32, False), (torch.bfloat16, True)], ids=str)
+def test_large_norms_keep_memory_busy_while_they_reduce(case, dtype, channels_last):
+    budget("nvcc", min(count_norm(case, dtype, channels_last).in_flight) >= 20 * 1024, "too little is in flight")
+
+
+def test_the_tables_of_norms_and_time_loops(capsys):
+    roofline.main(["--table", "norms", "-k", "large: group norm"])
+    roofline.main(["--table", "loops", "-k", "large: lstm"])
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "| large: group norm 256@64x64 | 512 | 5 |" in printed
+    assert "| char-rnn large: lstm 65>512x3 | float32 | cluster |" in printed
 
 
 @pytest.mark.parametrize(
     ("variant", "capability", "dtype"),
-    [("second", 90, torch.bfloat16), ("reflected", 80, torch.float32), ("upsampled", 120, torch.float16)],
+    [
+        ("second", 90, torch.bfloat16),
+        ("reflected", 80, torch.float32),
+        ("upsampled", 120, torch.float16),
+        ("general", 90, torch.bfloat16),
+    ],
     ids=str,
 )
 def test_the_norms_variants(variant, capability, dtype):

@@ -13,6 +13,7 @@ from torch import nn
 
 import dgm_ops
 from benchmarks.cases.workloads import CONVS, CRITICS, NARROW, NORMS, SEQUENCES
+from dgm_ops._activations import ACTIVATIONS
 from dgm_ops._check.cases import Case, conv_block, norm_block, packed, recurrent
 from dgm_ops._check.conditions import setting, tf32
 from dgm_ops._check.parity import twin
@@ -25,7 +26,7 @@ from dgm_ops.nn._norm import read_state
 from tests.code_budgets import budget
 from tests.norm.support import KINDS, block, with_residual
 from tests.stub_driver import compiling_for
-from tests.support import first
+from tests.support import activation, first
 
 pytestmark = [pytest.mark.offline, pytest.mark.slow]
 
@@ -117,6 +118,34 @@ def commonest(cases, half, every=1):
 def test_workloads_on_sm90(case, dtype, channels_last):
     options = {"inference": "autoencoder" in case.name and case.shape[2] >= 32, "order": 1 + (case in CRITICS)}
     check_machine_code(*compiled_launches(case, 90, dtype, channels_last, **options), dtype)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in ("prelu", "gelu", "mish") else pytest.param(name, marks=pytest.mark.exhaustive)
+        for name in ACTIVATIONS
+    ],
+)
+def test_activations_compile(name):
+    case = Case(name, lambda: nn.Sequential(nn.InstanceNorm2d(64, affine=True), activation(name, 64)), (8, 64, 16, 16))
+    compiled, _ = compiled_launches(case, 90, BF16, False, order=2)
+    budget("triton", not any(one.code.stack for one in compiled), "a kernel spills")
+
+
+@pytest.mark.parametrize(
+    ("shape", "scale"),
+    [((8, 320, 64, 64), (8, 320, 1, 1)), ((8, 64, 32, 32), (8, 64, 32, 32)), ((8, 256, 1152), (8, 1, 1152))],
+    ids=str,
+)
+def test_modulated_norms_compile(shape, scale):
+    x, *modulation = (torch.empty(one, dtype=BF16, requires_grad=True) for one in (shape, scale, scale))
+    norm = dgm_ops.functional.layer_norm if len(shape) == 3 else dgm_ops.functional.group_norm
+    with compiling_for(90) as compiled, dgm_ops.backends("triton"):
+        y = norm(x, shape[2:] if len(shape) == 3 else 32, scale=modulation[0], shift=modulation[1], activation="silu")
+        y.backward(torch.empty_like(y))
+    assert {"normalise", "gradients"} <= {one.kernel.name for one in compiled}
+    budget("triton", not any(one.code.stack for one in compiled), "a kernel spills")
 
 
 # The most shared memory and the most registers of each kind of kernel.

@@ -141,10 +141,10 @@ def test_convolution_arguments(options):
 @pytest.mark.parametrize(
     "call",
     [
-        lambda: dgm_ops.functional.instance_norm(ones(2, 3, 4), activation="gelu"),
-        lambda: dgm_ops.nn.ConvBnAct2d(3, 4, 3, activation="gelu"),
+        lambda: dgm_ops.functional.instance_norm(ones(2, 3, 4), activation="swish"),
+        lambda: dgm_ops.nn.ConvBnAct2d(3, 4, 3, activation="swish"),
     ],
 )
 def test_an_unknown_activation_is_named(call):
-    with pytest.raises(ValueError, match=r"'relu', 'leaky_relu'.*got 'gelu'"):
+    with pytest.raises(ValueError, match=r"'relu', 'leaky_relu'.*got 'swish'"):
         call()

@@ -156,7 +156,7 @@ def test_global_hooks_see_every_child():
 
 @pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
 def test_spectral_norm_runs_once_per_call(wrap):
-    check(block(), ["convolution", NORM], lambda module: (torch.manual_seed(2), wrap(module[0])))
+    check(block(), [CONV], lambda module: (torch.manual_seed(2), wrap(module[0])))
 
 
 def test_the_norms_own_mode_decides():

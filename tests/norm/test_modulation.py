@@ -44,8 +44,8 @@ def by_sample(kind, shape):
 @pytest.mark.parametrize("by", ["sample", "pixel"])
 def test_parity(kind, backend, channels_last, by):
     shape = by_sample(kind, SHAPE) if by == "sample" else SHAPE
-    inputs = [data(*one, channels_last=channels_last) for one in (SHAPE, shape, shape)]
-    check(block(kind, SHAPE)[0], tuple(inputs), backends=[backend])
+    norm, inputs = block(kind, SHAPE)[0], [data(*one, channels_last=channels_last) for one in (SHAPE, shape, shape)]
+    check(norm, tuple(inputs), backends=[backend])
 
 
 @pytest.mark.parametrize(("kind", "backend"), [one for one in ROUTES if one[0] in ("instance", "token")])
@@ -53,10 +53,9 @@ def test_parity(kind, backend, channels_last, by):
 @pytest.mark.parametrize("case", ["no activation", "no shift", "eval", "second derivative", "no gamma", "frozen x"])
 def test_variations(kind, backend, by, case):
     shape = by_sample(kind, SHAPE) if by == "sample" else SHAPE
-    inputs = (data(*SHAPE).requires_grad_(case != "frozen x"), data(*shape), data(*shape))[
-        : 2 if case == "no shift" else 3
-    ]
     norm = block(kind, SHAPE, affine=case != "no gamma")[0].train(case != "eval")
+    inputs = (data(*SHAPE).requires_grad_(case != "frozen x"), data(*shape), data(*shape))
+    inputs = inputs[:2] if case == "no shift" else inputs
     name = None if case == "no activation" else "leaky_relu"
     check(norm, inputs, name, order=2 if case == "second derivative" else 1, backends=[backend])
 
@@ -76,9 +75,10 @@ def test_variations(kind, backend, by, case):
 @pytest.mark.parametrize("by", ["sample", "pixel"])
 def test_groups_that_several_programs_share(kind, backend, shape, training, by):
     other = by_sample(kind, shape) if by == "sample" else shape
+    norm = block(kind, shape, device="cpu")[0].train(training)
     inputs = tuple(data(*one, device="cpu") for one in (shape, other, other))
     with emulated(processors=4):
-        check(block(kind, shape, device="cpu")[0].train(training), inputs, backends=[backend])
+        check(norm, inputs, backends=[backend])
 
 
 @pytest.mark.parametrize("backend", ["cuda", "triton"])

@@ -278,3 +278,20 @@ def test_split_groups_repeat_bit_for_bit(kind, backend, channels_last):
             y = ours(x)
         results.append([y, torch.autograd.grad(y, [x, *ours.parameters()], x.detach().cos()), ours.state_dict()])
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "channels_last"),
+    [
+        ("group", (2, 6, 80, 84), False), ("group", (2, 8, 75, 71), False), ("group", (2, 16, 60, 68), True),
+        ("instance", (2, 2, 150, 148), False), ("instance", (2, 8, 60, 68), True),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_triton_sweeps_a_group_that_stays_in_the_l2_in_one_launch(kind, shape, channels_last):
+    stock, x = block(kind, shape, device="cpu"), data(*shape, channels_last=channels_last, mean=30, device="cpu")
+    with emulated() as launches:
+        assert_parity(stock, x, order=2, backends=["triton"])
+    assert {"normalise", "gradients"} <= set(kernels_of(launches))
+    assert not {"partial_moments", "partial_sums"} & set(kernels_of(launches))
+    assert_parity(stock.eval(), x.detach(), backends=["triton"])

@@ -4,15 +4,18 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 
 from dgm_ops._dispatch.cache import forget_plans
 from dgm_ops.kernels.cuda import emulator
+from dgm_ops.kernels.cuda.library import Library
 from dgm_ops.kernels.norm import on_cuda
 from dgm_ops.kernels.norm.axes import Axes, Strides
 from dgm_ops.kernels.norm.partition import holds_groups, make_partition
-from dgm_ops.kernels.runtime.device import PROCESSORS, typical_gpu
+from dgm_ops.kernels.runtime.device import EMULATED_H100, PROCESSORS, typical_gpu
 from dgm_ops.kernels.settings import NO_NORM
 from tests.norm.support import block, check_residual
+from tests.rnn.support import fresh_kernels
 from tests.support import assert_parity, both_layouts, data, emulated
 
 pytestmark = pytest.mark.offline
@@ -151,3 +154,54 @@ def test_any_partition_covers_the_tensor_and_fits_the_gpu(
     warps_of_slot = 1 << max(0, p.lane_bits - max(0, 5 - p.slot_bits * p.channels_fast))
     scratch = 16 * (2 if fields == 4 else 3) * groups + 4 * fields * max(groups * warps_of_slot, threads)
     assert scratch + stashed * p.kept * threads * p.vector * element_size <= gpu.shared_bytes
+
+
+def partition_of(shape, most_threads, kind="instance", stashed=1):
+    batch, channels, plane = shape
+    axes = Axes(batch, channels, plane, [Strides(channels * plane, plane, 1)])
+    return make_partition(typical_gpu(90), axes, NO_NORM._replace(kind=kind), 4, stashed, True, 4, [most_threads] * 3)
+
+
+@pytest.mark.parametrize(("most_threads", "blocks"), [(512, 1), (1024, 2), (2048, 4)])
+def test_a_streaming_grid_is_one_wave_of_the_blocks_that_fit(most_threads, blocks):
+    p = partition_of((1, 4, 2**26), most_threads)
+    assert not p.on_chip
+    assert (p.resident, p.teams * p.team) == (blocks, blocks * 132)
+
+
+def test_a_block_prefetches_the_tile_that_is_stashed_a_wave_later():
+    alone, team = partition_of((64, 64, 40_000), 1024), partition_of((64, 64, 4096), 1024, "batch")
+    assert (alone.team, alone.resident, alone.ahead) == (1, 1, 132)
+    assert team.team > 1
+    assert team.ahead == team.teams
+    assert all(p.prefetched * 16 << p.slot_bits + p.lane_bits >= 64 * 1024 for p in (alone, team))
+    assert not partition_of((2, 64, 40_000), 1024).prefetched
+
+
+@both_layouts
+@pytest.mark.parametrize("way", ["waves", "streamed"])
+def test_prefetches_stay_inside_the_tensors(way, channels_last, partitions):
+    """The emulator fails one that does not."""
+    processors, kind, *shapes, _ = WAYS[way]
+    stock = block(kind, shapes[channels_last], nn.SiLU(), device="cpu")
+    with emulated(processors):
+        assert_parity(stock, data(*shapes[channels_last], channels_last=channels_last, device="cpu"), backends=["cuda"])
+    assert partitions[-1].prefetched
+
+
+@pytest.mark.parametrize("answer", [1, -1], ids=["a slice of a GPU", "first asked in a capture"])
+def test_no_launch_is_tried_that_a_capture_could_not_survive(answer, monkeypatch):
+    """The emulator would grant the launch, so only the plan can have made it two."""
+    processors, kind, shape, *_ = WAYS["a team"]
+    ask = Library.ask
+    monkeypatch.setattr(Library, "ask", lambda *call: [answer] if call[1] == "count_cooperating" else ask(*call))
+    with fresh_kernels(), emulated(processors) as calls:
+        assert_parity(block(kind, shape, device="cpu"), data(*shape, device="cpu"), backends=["cuda"])
+    assert [call.launches for call in calls[-2:]] == [2, 2]
+
+
+def test_the_limit_of_a_cooperative_launch_is_found(monkeypatch):
+    monkeypatch.setattr(emulator.conditions, "cooperative_limit", 3)
+    gpu = EMULATED_H100._replace(processors=8)
+    kernels = on_cuda._Kernels(gpu, torch.float32, "")
+    assert kernels.library.ask("count_cooperating", (gpu.shared_bytes, 8), 1) == [3]

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import random
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import nn
 
 import dgm_ops
 from dgm_ops._check.conditions import tf32
+from dgm_ops.kernels.runtime import device
 from tests import blocks
 from tests.fuse.support import image, pair
 from tests.support import DEVICE, data
@@ -50,12 +52,11 @@ class Own(nn.BatchNorm2d):
         (lambda: nn.Sequential(nn.Conv2d(4, 4, 1, groups=2), nn.ReLU()), "cudnn", "it has groups"),
         (lambda: nn.Sequential(nn.Conv2d(4, 4096, 3), nn.ReLU()), "cudnn", "dgm_ops.tune measures both"),
         (lambda: hooked(nn.Conv2d(4, 4, 1)), "torch", "it has a hook"),
-        (lambda: nn.utils.parametrizations.spectral_norm(nn.Conv2d(4, 4, 1)), "torch", "a parametrization"),
         (lambda: hooked(nn.BatchNorm2d(4)), "torch", "it has a hook"),
         (lambda: hooked(dgm_ops.nn.BatchNorm2d(4)), "cuda", "nothing is fused into it: it has a hook"),
         (lambda: Own(4), "torch", "it is a subclass"),
         (lambda: nn.LazyConv2d(4, 1), "torch", "it is lazy"),
-        (lambda: nn.Conv3d(3, 4, 1), "torch", "only 2-d convolutions"),
+        (lambda: nn.Conv3d(3, 4, 1), "torch", "1-d and 3-d convolutions are cuDNN's"),
         (lambda: nn.Sequential(nn.Flatten(2), nn.RNN(16, 4400)), "torch", "Use a smaller hidden size"),
         (blocks.Decorated, "torch", "Decorated is left as it is, because its forward has a decorator"),
     ],
@@ -141,3 +142,105 @@ def test_wrapped_models():
 
 def test_a_model_with_none_of_our_layers():
     assert "No convolution" in str(dgm_ops.explain(nn.Linear(2, 2), torch.ones(2)))
+
+
+class Leaky(nn.Module):
+    """Each of its flaws has a switch that applies the cure which `explain` gives."""
+
+    def __init__(self, cured=()):
+        super().__init__()
+        self.apart, self.last, self.alike = "apart" not in cured, "dropout" in cured, "sum" in cured
+        self.norm, self.act, self.drop = nn.GroupNorm(2, 4), nn.SiLU(), nn.Dropout(0.5)
+        self.odd = nn.Mish() if "unknown" in cured else nn.Softplus()
+
+    def forward(self, x):
+        h = self.norm(x)
+        if self.apart:
+            h.mean().item()
+        h = self.act(h)  # apart
+        h = self.odd(self.norm(h[:2]))  # unknown
+        h = self.drop(self.act(self.norm(h[:1]))) if self.last else self.act(self.drop(self.norm(h[:1])))
+        return self.norm(h) + (h if self.alike else h[:, :1])  # sum
+
+
+def line_of(comment):
+    lines, first = inspect.getsourcelines(Leaky)
+    return first + next(index for index, line in enumerate(lines) if comment in line)
+
+
+def test_it_opens_with_the_share_and_lists_the_rest_largest_first(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    explanation = dgm_ops.explain(dgm_ops.fuse(Leaky().to(DEVICE)), image())
+    assert (explanation.fused_values, explanation.values) == (7 * 64, 13 * 64)
+    assert str(explanation).startswith("53.8% of the norm and activation traffic is fused")
+    assert [(miss.kind, miss.layers, miss.values, miss.file, miss.line) for miss in explanation.misses] == [
+        ("SiLU", ("act",), 192, __file__, line_of("# apart")),
+        ("Softplus", ("odd",), 128, __file__, line_of("# unknown")),
+        ("SiLU", ("act",), 64, __file__, line_of("self.act(self.drop(")),
+        ("add", ("",), 64, __file__, line_of("# sum")),
+    ]
+    cures = ["Pass the result straight on", "Mish", "Put the dropout after", "act(norm(y) + skip)"]
+    assert all(words in miss.cure for words, miss in zip(cures, explanation.misses, strict=True))
+    assert f"test_explain.py:{line_of('# unknown')}" in str(explanation)
+
+
+def test_the_cures_work():
+    explanation = dgm_ops.explain(dgm_ops.fuse(Leaky(("apart", "unknown", "dropout", "sum")).to(DEVICE)), image())
+    assert (explanation.share, explanation.misses) == (1, [])
+
+
+def test_a_model_that_is_not_fused_is_told_so():
+    explanation = dgm_ops.explain(blocks.Basic().to(DEVICE), image())
+    assert explanation.share == 0
+    assert {miss.cure for miss in explanation.misses} == {"Call dgm_ops.fuse(model) first"}
+
+
+def test_an_op_on_pytorchs_route_counts_against_the_share():
+    explanation = dgm_ops.explain(pair(blocks.Stem())[1].double(), image().double())
+    assert [(miss.kind, miss.share) for miss in explanation.misses][:1] == [("batch_norm", 0.5)]
+    assert all("not torch.float64" in miss.cause for miss in explanation.misses)
+
+
+class Coder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.decoder = nn.LSTMCell(4, 4), nn.Sequential(nn.BatchNorm2d(4), nn.GELU())
+
+    def decode(self, z):
+        return self.decoder(z)
+
+    def forward(self, steps):
+        state = None
+        for step in steps:
+            state = self.cell(step, state)
+        return state
+
+
+def test_it_takes_a_method():
+    model = dgm_ops.fuse(Coder().to(DEVICE))
+    assert [row.kinds for row in dgm_ops.explain(model.decode, image()).rows] == [("BatchNorm2d", "GELU")]
+    assert model.decoder[0].num_batches_tracked == 0
+    with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module"):
+        dgm_ops.explain(torch.relu, image())
+
+
+def test_a_loop_over_a_cell_is_pointed_to_the_layer():
+    (miss,) = dgm_ops.explain(dgm_ops.fuse(Coder().to(DEVICE)), data(5, 2, 4)).misses
+    assert "was called 5 times" in miss.cause
+    assert "nn.LSTM" in miss.cure
+    assert "resets=" in miss.cure
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+@pytest.mark.parametrize("has_triton", [True, False])
+def test_with_no_gpu_it_previews_an_h100_and_builds_nothing(has_triton, monkeypatch):
+    model = pair(nn.Sequential(blocks.Basic(), nn.Conv2d(4, 4096, 3), nn.SiLU(), nn.Flatten(2), nn.GRU(4, 8)))[1]
+    expected = dgm_ops.explain(model, image())
+    monkeypatch.setattr("dgm_ops.kernels.runtime.device.HAS_TRITON", has_triton)
+    monkeypatch.setattr("dgm_ops.kernels.cuda.library.Library.__init__", lambda *_: pytest.fail("it built"))
+    with device.standing_in(None):
+        preview = dgm_ops.explain(model, image())
+        assert device.cpu_stand_in is None
+    assert (preview.rows, preview.share) == (expected.rows, 1)
+    assert "an H100 would take" in str(preview)
+    assert "H100" not in str(expected)

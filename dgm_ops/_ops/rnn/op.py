@@ -117,7 +117,7 @@ def _without_cuda(stack: Stack, dtype: torch.dtype, where: torch.device) -> Reas
         return Reason(Why.RNN_NEEDS_TF32)
     if limit := _exceeded_limit(stack.cell, stack.hidden, dtype, where):
         return Reason(Why.CUDA_HIDDEN, (stack.hidden, limit))
-    failure = _build_failure(stack.cell, stack.hidden, dtype, where)
+    failure = None if device.previewing() else _build_failure(stack.cell, stack.hidden, dtype, where)
     return None if failure is None else Reason(Why.CUDA_FAILED, (failure,))
 
 
