@@ -17,7 +17,8 @@ def _gated(z, w, dw, ddw):
     small = tl.exp(-tl.abs(w))
     large = 1 / (1 + small)
     gate, spread = tl.where(w > 0, large, small * large), small * large * large
-    return z * gate, gate + z * dw * spread, spread * (2 * dw + z * (ddw + (1 - 2 * gate) * dw * dw))
+    rise = spread * dw  # It is 0 long before z * dw overflows.
+    return z * gate, gate + z * rise, 2 * rise + z * (spread * ddw + (1 - 2 * gate) * rise * dw)
 
 
 @triton.jit
@@ -55,11 +56,12 @@ def _curve(z, slope, ACTIVATION: tl.constexpr):
         CUBIC: tl.constexpr = 0.044715 * LINEAR
         value, first, second = _gated(z, z * (LINEAR + CUBIC * z * z), LINEAR + 3 * CUBIC * z * z, 6 * CUBIC * z)
     elif ACTIVATION == _MISH:  # tanh(softplus(z)) is n / (n + 2), with n = e^z (e^z + 2).
-        grown = tl.exp(tl.minimum(z, 20.0))
+        near = tl.where(z > 20, 20.0, z)
+        grown = tl.exp(near)
         inverse = 1 / (grown * (grown + 2) + 2)
         gate, sigmoid = grown * (grown + 2) * inverse, grown / (1 + grown)
         rise = sigmoid * (2 * inverse) * (1 + gate)
-        value, first, second = z * gate, gate + z * rise, rise * (2 + z * (1 - sigmoid - 2 * gate * sigmoid))
+        value, first, second = z * gate, gate + near * rise, rise * (2 + near * (1 - sigmoid - 2 * gate * sigmoid))
     else:
         tl.static_assert(ACTIVATION == _NONE, "unknown ACTIVATION: add it to kernels/activation.py")
         value, first = z, 1.0

@@ -18,7 +18,8 @@ DGM_DEVICE float fast_exp(float x) { return fast_exp2(1.4426950408889634f * x); 
 DGM_DEVICE Curve gated(float z, float w, float dw, float ddw) {
   const float small = fast_exp(w > 0 ? -w : w), large = fast_reciprocal(1 + small);
   const float gate = w > 0 ? large : small * large, spread = small * large * large;
-  return {z * gate, fused(z * dw, spread, gate), spread * (2 * dw + z * (ddw + (1 - 2 * gate) * dw * dw)), false};
+  const float rise = spread * dw;  // It is 0 long before z * dw overflows.
+  return {z * gate, fused(z, rise, gate), 2 * rise + z * (spread * ddw + (1 - 2 * gate) * rise * dw), false};
 }
 
 // In the order of dgm_ops/_activations.py.
@@ -52,9 +53,9 @@ DGM_DEVICE Curve curve(float z, float slope) {
     constexpr float kLinear = 1.59576912f, kCubic = 0.044715f * kLinear;
     return gated(z, z * fused(kCubic, z * z, kLinear), fused(3 * kCubic, z * z, kLinear), 6 * kCubic * z);
   } else if constexpr (kKind == kMish) {  // tanh(softplus(z)) is n / (n + 2).
-    const float grown = fast_exp(smaller(z, 20.0f)), n = grown * (grown + 2), inverse = fast_reciprocal(n + 2);
+    const float near = z > 20 ? 20 : z, grown = fast_exp(near), n = grown * (grown + 2), inverse = fast_reciprocal(n + 2);
     const float gate = n * inverse, sigmoid = grown * fast_reciprocal(1 + grown), rise = sigmoid * (2 * inverse) * (1 + gate);
-    return {z * gate, fused(z, rise, gate), rise * (2 + z * (1 - sigmoid - 2 * gate * sigmoid)), false};
+    return {z * gate, fused(near, rise, gate), rise * (2 + near * (1 - sigmoid - 2 * gate * sigmoid)), false};
   } else {
     static_assert(kKind == kNoActivation, "unknown activation");
     return {z, 1, 0, false};

@@ -26,11 +26,21 @@ DGM_DEVICE void expect_bytes(Mbarrier* barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
 }
 
+// A wait that acquires all memory empties the L1. From CUDA 12.8 on, a fence can acquire shared memory alone.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define DGM_WAIT_ORDER ".relaxed"
+#define DGM_WAIT_FENCE "\nfence.acquire.sync_restrict::shared::cluster.cluster;"
+#else
+#define DGM_WAIT_ORDER ".acquire"
+#define DGM_WAIT_FENCE ""
+#endif
+
 // Whether the latest phase of this parity has ended. If so, this thread sees its bytes. It may sleep for a while first.
 DGM_DEVICE bool phase_has_ended(Mbarrier* barrier, uint32_t parity) {
   uint32_t ended;
   asm volatile(
-      "{\n.reg .pred ended;\nmbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 ended, [%1], %2;\nselp.u32 %0, 1, 0, ended;\n}"
+      "{\n.reg .pred ended;\nmbarrier.try_wait.parity" DGM_WAIT_ORDER ".cluster.shared::cta.b64 ended, [%1], %2;\n"
+      "selp.u32 %0, 1, 0, ended;\n}" DGM_WAIT_FENCE
       : "=r"(ended)
       : "r"(shared_address(barrier)), "r"(parity)
       : "memory");

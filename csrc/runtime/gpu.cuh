@@ -200,7 +200,8 @@ template <class Arguments>
 Error prepare(void (*kernel)(Arguments), const Grid& grid, const Call& call, int& blocks, int& processors) {
   const auto limit = cudaFuncAttributeMaxDynamicSharedMemorySize;
   int each = 0;
-  Error error = checked(cudaFuncSetAttribute(kernel, limit, grid.shared_bytes));
+  // A query with no shared memory must not lower the limit under another thread's launch.
+  Error error = grid.shared_bytes ? checked(cudaFuncSetAttribute(kernel, limit, grid.shared_bytes)) : nullptr;
   if (!error) error = checked(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, grid.threads, grid.shared_bytes));
   if (!error) error = checked(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, call.device));
   blocks = error ? 0 : each * processors;

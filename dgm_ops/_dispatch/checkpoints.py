@@ -23,12 +23,17 @@ _records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
 
 
 def pinned(op: Op, choice: Choice) -> Choice:
-    """Note the choice in a checkpoint's forward, and return forward's in its recomputation."""
+    """Note the choice in a checkpoint's forward, and return forward's in its recomputation.
+
+    Its route lets the checkpoint recompute the statistics too. Spectral norm gives the recomputation another input.
+    """
     checkpoint, recomputation = _compat.checkpointed_call()
     if checkpoint is None:
         return choice
     record = _records.setdefault(checkpoint, _Record())
     if recomputation is None:
+        if hasattr(choice.route, "recomputed"):
+            choice = choice._replace(route=choice.route._replace(recomputed=True))
         record.calls.append((op, choice))
         return choice
     position = record.positions[recomputation]

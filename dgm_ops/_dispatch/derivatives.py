@@ -25,7 +25,7 @@ class Gradient(NamedTuple):
     differentiable: int
 
     @property
-    def unhooked(self) -> int:
+    def unhooked(self) -> int | None:
         return self.of.unhooked
 
     def has_double_backward(self, needs: Sequence[bool]) -> bool:

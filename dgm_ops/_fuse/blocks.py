@@ -39,10 +39,15 @@ class _Queue(Queue):
         if form is None or (not self._chains and intercepted()):
             return callee(self.finish(x), *args, **keywords)
         x = x if form.takes_a_chain else self.value(x)
-        if journal.listener is None:
-            y = form.function(*owners, x, *args, **keywords, _dgm_outer=self)
-        else:
-            y = journal.listener.inside(callee, lambda: form.function(*owners, x, *args, **keywords, _dgm_outer=self))
+        try:
+            if journal.listener is None:
+                y = form.function(*owners, x, *args, **keywords, _dgm_outer=self)
+            else:
+                run = functools.partial(form.function, *owners, x, *args, **keywords, _dgm_outer=self)
+                y = journal.listener.inside(callee, run)
+        except Exception:  # Whoever catches it must find that the layers before it ran.
+            self.flush()
+            raise
         for chain in self._chains:  # The callee could not know what its caller will change.
             chain.expect_changes_of([x, *args, *keywords.values()][not changes :])
         return y

@@ -16,7 +16,7 @@ from .._ops.norm.op import NormOp, settings
 from ..nn._children import IDENTITIES
 from ..nn._conv_pattern import UPSAMPLERS, match_epilogue
 from ..nn._matching import MAKERS, run_convolution_with_residual, run_fusable, run_norm_with, run_up_to_a_convolution
-from ..nn._norm import NORMS, TAKE_OPERANDS, running_statistics
+from ..nn._norm import NORMS, TAKE_OPERANDS, is_layer_norm, running_statistics
 from .functions import ConvCall
 
 _SAVE_NO_INPUT = (*UPSAMPLERS, *IDENTITIES, nn.ReLU)
@@ -116,6 +116,8 @@ class Chain:
         for one in values:
             value = one.value if type(one) is Chain and not one.waits else one
             self.input_changes |= self.value is value
+            if self.product is not None and self.product.scale is value and self.product.unit:
+                self.product = self.product._replace(scale=self.product.unit + value, unit=0.0)
             if self.sum is not None and self.sum.residual is value:
                 self.sum = self.sum._replace(activates=False)
 
@@ -189,7 +191,11 @@ class Chain:
     def _modulated_norm(self, product: Product, total: Sum | None) -> Tensor:
         x, norm, (multiply, scale, unit) = self.value, self.layers[0], product
         shift = None if total is None else total.residual
-        if _modulates(x, scale) and (shift is None or (_modulates(x, shift) and shift.dtype == scale.dtype)):
+        given = [scale] if shift is None else [scale, shift]
+        if all(_modulates(x, one, norm) and one.dtype == scale.dtype for one in given):
+            if torch.is_grad_enabled():  # PyTorch saves neither, so they may yet change. Small ones are cheap to copy.
+                scale, unit = (unit + scale, 0.0) if unit and scale.shape != x.shape else (scale, unit)
+                shift = shift.clone() if shift is not None and shift.shape != x.shape else shift
             y = run_norm_with(self._with_activation([norm]), x, shift, scale, unit)
             _credit((norm, multiply, total and total.add, self.activation))
             return y
@@ -198,7 +204,7 @@ class Chain:
 
     def _sum_alone(self, total: Sum) -> Tensor:
         x, activation = self.value, self.activation
-        if activation is None or not (within_reach(x) and x.dim() > 2 and _alike(x, total.residual)):
+        if activation is None or not (within_reach(x) and x.dim() > 2 and _alike(x, total.residual) and _is_usual(x)):
             return self._activated(total.add(x, total.residual))
         op = NormOp(settings("none", 0, False, 0.0, 0.0, described(activation)), (), works_in_place(activation))
         y = call(op, x, total.residual, *[None] * 8)[0]
@@ -229,15 +235,32 @@ def _alike(x: Any, residual: Any) -> bool:
     return x.shape == residual.shape and x.dtype == residual.dtype and x.stride() == residual.stride()
 
 
-def _modulates(x: Any, other: Tensor) -> bool:
-    """Return whether a product or a sum with `other` has x's shape and layout, whichever way it was written."""
+def _is_channels_last(x: Tensor) -> bool:
+    layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+    return x.dim() in (4, 5) and x.is_contiguous(memory_format=layout) and not x.is_contiguous()
+
+
+def _is_usual(x: Tensor) -> bool:
+    """Return whether it has a layout that our results can have."""
+    return x.is_contiguous() or _is_channels_last(x)
+
+
+def _modulates(x: Any, other: Tensor, norm: Any) -> bool:
+    """Return whether a product or sum with `other`, in either order, has the shape and layout of the norm's result."""
     if not within_reach(x) or not _is_dense(other) or other.dtype not in FLOATS or other.device != x.device:
         return False
-    if other.shape == x.shape:
-        return other.stride() == x.stride() or x.shape[2:].numel() == 1
     sizes = list(zip(other.shape[::-1], x.shape[::-1], strict=False))
-    broadcasts = 0 < other.dim() <= x.dim() and all(a == 1 or a == b for a, b in sizes)
-    return broadcasts and sum(a != 1 for a, _ in sizes) <= 2 and (other.stride(-1) == 1 or other.shape[-1] == 1)
+    if not 0 < other.dim() <= x.dim() or not all(a == 1 or a == b for a, b in sizes):
+        return False
+    if other.shape == x.shape and not is_dynamo_compiling() and other.is_inference() != x.is_inference():
+        return False  # It could not be saved.
+    keeps_layout = not x.is_contiguous() and not is_layer_norm(norm)
+    if keeps_layout and other.shape == x.shape:
+        return _is_channels_last(x) and other.stride() == x.stride()
+    if keeps_layout and any(a != 1 for a, _ in sizes[: x.dim() - 2]):
+        return False
+    strides = [stride for size, stride in zip(other.shape, other.stride(), strict=True) if size != 1]
+    return all(a >= b for a, b in zip(strides, strides[1:], strict=False))  # noqa: RUF007
 
 
 def _credit(layers: Sequence[Any]) -> None:

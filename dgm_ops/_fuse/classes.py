@@ -14,7 +14,7 @@ from torch import fx, nn
 from torch.nn.utils import parametrize
 
 from .. import nn as ours
-from .._activations import ACTIVATIONS
+from .._activations import ACTIVATIONS, MODULES
 from ..nn._children import CONVS, kind_of
 from ..nn._interception import has_its_own_forward
 from .blocks import current_form, is_the_users, methods_of, names_in, rewritten
@@ -112,10 +112,15 @@ def _holds_layers(module: nn.Module) -> bool:
     )
 
 
-def _names_a_function(kind: type, is_a_leaf: bool) -> bool:
-    """A module that only wraps an activation can merge with the layer before it."""
+def _activates_a_block(module: nn.Module, kind: type) -> bool:
+    """Return whether it may apply an activation to what a block inside it returns."""
+    activates = any(type(child) in MODULES for child in module.children()) or _names_a_function(kind, True)
+    return activates and any(isinstance(inner, LAYERS[:-1]) for inner in module.modules())
+
+
+def _names_a_function(kind: type, activations: bool) -> bool:
     methods = [one for base in kind.__mro__ for one in vars(base).values() if is_the_users(one)]
-    names = _FUNCTION_NAMES | _ACTIVATION_NAMES if is_a_leaf else _FUNCTION_NAMES
+    names = _FUNCTION_NAMES | _ACTIVATION_NAMES if activations else _FUNCTION_NAMES
     return any(names_in(method.__code__) & names for method in methods)
 
 
@@ -140,7 +145,11 @@ def why_not_fused(module: nn.Module, tested: Mapping[str, str]) -> str | None:
         return _subclass_obstacle(kind)
     if not is_the_users(inspect.unwrap(kind.forward)):
         return "its forward is PyTorch's own"
-    if not _holds_layers(module) and not _names_a_function(kind, not module._modules):
+    if (
+        not _holds_layers(module)
+        and not _activates_a_block(module, kind)
+        and not _names_a_function(kind, not module._modules)
+    ):
         return NOTHING_TO_FUSE
     return _subclass_obstacle(kind) or (
         f"its forward {found}" if isinstance(found := rewritten(kind.forward), str) else None

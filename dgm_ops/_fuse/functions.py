@@ -54,7 +54,7 @@ AS_LAYER: dict[Any, _Adapter] = {
         for function in activation.functions
         if function is not F.prelu
     },
-    **dict.fromkeys((F.dropout, F.dropout1d, F.dropout2d, F.dropout3d), _adapter(_dropout)),
+    **dict.fromkeys((F.dropout, F.dropout2d, F.dropout3d), _adapter(_dropout)),
     F.interpolate: _adapter(_upsample),
     F.pad: _adapter(_reflection),
 }

@@ -217,7 +217,7 @@ class Queue:
             if chains and chain is chains[-1] and combine is not None and chain.takes_a_residual():
                 self._run_all_before(chain)
                 residual = self.value(other)
-                if type(residual) is Tensor and not (changes and chain.product is not None):
+                if type(residual) is Tensor and (chain.product is None or not (changes or chain.updates(residual))):
                     chain.sum, chain.parked = Sum(combine, residual, not changes), False
                     return chain
                 break
@@ -286,7 +286,7 @@ class Queue:
 
     def call_addcmul(self, changes: bool, callee: Any, shift: Any, y: Any, scale: Any) -> Any:
         if callee is torch.addcmul and self._scaled(y, scale, changes, operator.mul, 0.0):
-            return self.add(False, changes, y, shift)
+            return self.add(changes, False, shift, y)
         return callee(self.finish(shift), self.value(y), scale)
 
     # Reads.
@@ -369,7 +369,7 @@ def _is_plain_read(owner: Any, name: str) -> bool:
     kind = type(owner)
     if not isinstance(owner, nn.Module) or kind.__getattr__ is not _GETATTR or not _has_plain_lookup(kind):
         return False
-    return type(getattr(kind, name, _ABSENT)) in (_Absent, *_SCALARS, FunctionType)
+    return not owner._forward_pre_hooks and type(getattr(kind, name, _ABSENT)) in (_Absent, *_SCALARS, FunctionType)
 
 
 def _stored(owner: Any, name: str) -> Any:
@@ -382,6 +382,8 @@ def _stored(owner: Any, name: str) -> Any:
     held, on_class = owner.__dict__, getattr(kind, name, _ABSENT)
     if type(on_class) is not _Absent:
         return getattr(owner, name) if type(on_class) in (*_SCALARS, FunctionType) else _ABSENT
+    if held["_forward_pre_hooks"] and name not in held["_modules"]:  # A hook that still waits may set it.
+        return _ABSENT
     if name in held or name in held["_parameters"] or name in held["_buffers"]:
         return getattr(owner, name)
     if is_dynamo_compiling():

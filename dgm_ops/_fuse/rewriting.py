@@ -374,6 +374,9 @@ def rewrite(source: Source, is_method: bool) -> bool:
     for one in ast.walk(start):
         ast.copy_location(one, node.body[0])
     body = _Rewriter(variables).block(node.body[first:])
+    if variables.multiplies:  # An error may come while a norm is parked, whose statistics PyTorch would have updated.
+        handler = ast.ExceptHandler(None, None, [_flush(node.body[-1]), ast.Raise()])
+        body = [ast.copy_location(ast.Try(body, [handler], [], []), node.body[0])]
     node.body = [*node.body[:first], start, *body, _flush(node.body[-1])]
     node.args.kwonlyargs.append(ast.arg(OUTER))
     node.args.kw_defaults.append(None)

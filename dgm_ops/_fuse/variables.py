@@ -64,6 +64,13 @@ def _viewed(node: Any) -> str:
     return getattr(node.func.value, "id", "") if is_view else ""
 
 
+def _base_of(node: ast.expr) -> ast.expr:
+    """Return the expression that this one may be a view of."""
+    if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in TENSOR_METHODS - {"size", "dim"}:
+        return _base_of(node.func.value)  # type: ignore[attr-defined]
+    return _base_of(node.value) if isinstance(node, ast.Subscript) else node
+
+
 def may_catch(statement: ast.AST) -> bool:
     """Return whether the method could go on after an error inside the statement, and read what was assigned before."""
     if not isinstance(statement, ast.With):
@@ -106,7 +113,7 @@ class Variables:
             if (
                 not isinstance(node, ast.AugAssign)
                 and (name := assigned(node))
-                and isinstance(value := node.value, ast.Name)
+                and isinstance(value := _base_of(node.value), ast.Name)
             ):
                 group = {name, value.id} | self._aliases[name] | self._aliases[value.id]
                 self._aliases.update(dict.fromkeys(group, group))

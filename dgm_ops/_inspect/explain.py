@@ -194,7 +194,7 @@ class _Explainer(DryRun):
             if function in stock_calls.NORMS or (
                 function.startswith("conv") and len(arguments) > 2 and arguments[2] is not None
             ):
-                self._origins[result] = Origin(function, ours=True)
+                self._origins[result] = Origin(function, ours=True, normalised=function in stock_calls.NORMS)
 
     def _missed(self, function: str, origin: Origin, values: int) -> None:
         running = stock_calls.running_layers()

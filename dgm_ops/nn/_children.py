@@ -17,7 +17,7 @@ from ._interception import FORWARDS, has_its_own_forward
 # Attributes that `fuse` leaves on a module. Pickles hold them, so their names are fixed.
 SKIPPED, CONVERTED = "_dgm_ops_skipped", "_dgm_ops_converted"
 CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+DROPOUTS = (nn.Dropout, nn.Dropout2d, nn.Dropout3d)
 IDENTITIES = (nn.Identity, *DROPOUTS)  # A dropout is fused only while it does nothing.
 # They compute the weight before each call, and look at nothing else.
 _WEIGHT_HOOKS = (SpectralNorm.__call__, WeightNorm.__call__, BasePruningMethod.__call__)
@@ -31,7 +31,15 @@ def kind_of(layer: Any) -> Any:
         return kind
     stock = next(one for one in CONVS if issubclass(kind, one))
     same = all(getattr(kind, name) is getattr(stock, name) for name in _CALLED)
-    return stock if same and has_its_own_forward(stock) and not hasattr(kind, "stride") else kind
+    return stock if same and has_its_own_forward(stock) and _has_plain_attributes(layer) else kind
+
+
+def _has_plain_attributes(conv: Any) -> bool:
+    """Return whether reading them runs none of the user's code. A fused layer reads them late."""
+    listed = conv._modules.get("parametrizations", {})
+    if any(hasattr(type(conv), name) and name not in listed for name in ("weight", "bias", "stride", "padding")):
+        return False
+    return all(type(one).__module__.startswith("torch.") for several in listed.values() for one in several)
 
 
 def _only_computes_weights(module: Any) -> bool:
@@ -40,7 +48,7 @@ def _only_computes_weights(module: Any) -> bool:
 
 
 def unwatched(module: Any) -> bool:
-    """Return whether nobody would notice that the module was never called."""
+    """Return whether nobody would notice that the module was never called, as long as `conv_weights` is."""
     attributes, kind = module.__dict__, type(module)  # A Module's attributes take three times as long to read.
     return not (
         attributes["_forward_hooks"]

@@ -41,10 +41,11 @@ class ConvPattern(NamedTuple):
     end: int  # the index of the first layer left to run
     padding: tuple[Any, ...] = ()  # F.pad's arguments, for a mode that the kernels do not know
     after: NormPattern | None = None  # what follows as an op of its own
+    saves_a_shared_input: bool = False  # which PyTorch's ReLU would not, so that its owner may yet change it
 
     def run(self, layers: Sequence[Any], x: Tensor) -> Tensor | None:
-        """Return None if x is not a batch of images."""
-        if x.dim() != 4:
+        """Return None if x is not a batch of images, or must not be saved."""
+        if x.dim() != 4 or (self.saves_a_shared_input and torch.is_grad_enabled()):
             return None
         weight, bias = conv_weights(layers[self.conv])
         return self.convolve(layers, F.pad(x, *self.padding) if self.padding else x, weight, bias)

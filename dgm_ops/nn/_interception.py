@@ -22,7 +22,7 @@ def _if_stock(function: Any) -> Any:
 _NAMES = (
     "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "linear", "pad",
     "interpolate", "batch_norm", "instance_norm", "group_norm", "layer_norm", "avg_pool2d", "max_pool2d",
-    "dropout", "dropout1d", "dropout2d", "dropout3d", "hardtanh",
+    "dropout", "dropout2d", "dropout3d", "hardtanh",
     *(name for name in ACTIVATIONS if hasattr(F, name)),
 )  # fmt: skip
 _functions = itemgetter(*_NAMES)

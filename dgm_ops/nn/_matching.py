@@ -101,7 +101,9 @@ def _match(layers: Sequence[Any], index: int, new_input: bool) -> Pattern | None
             return None
         if not norm:
             opener = next_of(OPENERS, layers, index)
-            return match_convolution(layers, opener, before) if opener else None
+            found = match_convolution(layers, opener, before) if opener else None
+            private = new_input or any(type(one) not in (*IDENTITIES, *MODULES) for one in layers[:index])
+            return found and found._replace(saves_a_shared_input=kind is nn.ReLU and not private)
     elif kind not in NORMS:
         return None
     pattern = match_norm(layers, norm, before)
@@ -175,6 +177,7 @@ def run_up_to_a_convolution(layers: Sequence[Any], x: Any, norm: int) -> tuple[A
         not isinstance(pattern, ConvPattern)
         or pattern.norm != norm
         or pattern.padding
+        or pattern.saves_a_shared_input
         or computes_weights(layers[pattern.conv])
     ):
         index = norm

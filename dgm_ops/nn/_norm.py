@@ -54,6 +54,10 @@ class NormFunction:
         return call(norm.op, x, *operands, *self.state)[0]
 
 
+def is_layer_norm(norm: Any) -> bool:
+    return norm.op.norm.kind == "layer" if type(norm) is NormFunction else isinstance(norm, nn.LayerNorm)
+
+
 def running_statistics(norm: Any) -> list[Tensor]:
     held = norm.state[2:] if type(norm) is NormFunction else norm._buffers.values()
     return [one for one in held if one is not None]

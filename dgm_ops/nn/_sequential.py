@@ -45,7 +45,7 @@ def is_plainly_called(module: Any) -> bool:
     """Return whether calling it only runs its class's `forward`, given that nothing is intercepted."""
     kind = type(module)
     same = kind.__call__ is nn.Module.__call__ and kind._call_impl is nn.Module._call_impl
-    return same and module._compiled_call_impl is None and unwatched(module)
+    return same and module._compiled_call_impl is None and not module._forward_pre_hooks and unwatched(module)
 
 
 def layers_in(callee: Any) -> list[Any] | None:

@@ -102,16 +102,18 @@ class _Kernels:
 @functools.cache
 def _kernels(gpu: Gpu, layer: RnnParams, forced: str | None) -> _Kernels | str:
     """Return the layer's kernels, or why there are none. A failed build is not tried again."""
-    try:
-        for exchange in [forced] if forced else exchanges(gpu, layer):
+    failure = ""
+    for exchange in [forced] if forced else exchanges(gpu, layer):  # An older nvcc may build the ring alone.
+        try:
             if (kernels := _Kernels(gpu, recipe(gpu, layer, exchange))).fits:
                 return kernels
-        raise RuntimeError("this GPU cannot run all the blocks of a layer at once. Give the process more of it")
-    except ValueError as too_large:
-        return str(too_large)
-    except RuntimeError as error:
-        warn_once(f"recurrent layers run without their CUDA kernels, on Triton's or PyTorch's: {error}.")
-        return str(error)
+            failure = "this GPU cannot run all the blocks of a layer at once. Give the process more of it"
+        except ValueError as too_large:
+            return str(too_large)
+        except RuntimeError as error:
+            failure = str(error)
+    warn_once(f"recurrent layers run without their CUDA kernels, on Triton's or PyTorch's: {failure}.")
+    return failure
 
 
 def obstacle(gpu: Gpu, layer: RnnParams) -> str | None:

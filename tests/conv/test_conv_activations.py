@@ -50,7 +50,7 @@ def test_the_output_may_be_changed_where_pytorch_allows_it(name, full_precision,
         ("leaky_relu", "strided", False),
         ("silu", "bilinear", True),
         ("elu", "transposed", False),
-        ("relu", "reflected", True),
+        ("relu6", "reflected", True),
     ],
 )
 def test_a_leading_activation_goes_into_the_load(name, load, channels_last):
@@ -126,3 +126,14 @@ def test_a_computed_weight_is_computed_once_for_each_call(normalise, axes, full_
         results.append((y, torch.autograd.grad(y.sin().sum(), [x, *model.parameters()]), [*model.buffers()]))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
     assert "leaky_relu" not in names
+
+
+def test_a_leading_relu_leaves_a_shared_input_free_to_change(kernels_only):
+    stock, x = made("alone", channels=(5, 5))
+    ours = twin(nn.Sequential(nn.ReLU(), *stock))
+    h = x * 2
+    h += ours(h)
+    h.sum().backward()
+    with torch.no_grad():
+        assert ops_of(ours, x) == ["conv_block_forward"]
+    assert ops_of(dgm_ops.fuse(nn.Sequential(nn.MaxPool2d(2), nn.ReLU(), *stock)), x)[1:] == ["conv_block_forward"]

@@ -1,6 +1,7 @@
 """Modulated norms in their usual spellings, and layers that merge across the call of a block, method or function."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -9,8 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import dgm_ops
-from tests.fuse.support import CONV, NORM, assert_same_step, forward_ops, image, pair
-from tests.support import data, ops_run
+from tests.fuse.support import CONV, NORM, assert_same_step, forward_ops, image, pair, step
+from tests.support import DEVICE, data, ops_run, prepared
 
 pytestmark = pytest.mark.usefixtures("full_precision", "kernels_only")
 
@@ -330,3 +331,73 @@ class Attention(nn.Module):
 def test_a_norm_that_only_other_code_calls_gets_our_class():
     model = dgm_ops.fuse(Attention().to(image().device))
     assert forward_ops(model, image()) == [NORM]
+
+
+class SamePadding(nn.Conv2d):
+    def forward(self, x):
+        return F.conv2d(F.pad(x, (1, 1, 1, 1)), self.weight, self.bias)
+
+
+class Tied(nn.Module):
+    def __init__(self, conv):
+        super().__init__()
+        self.conv, self.norm = nn.utils.spectral_norm(conv), nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        h = F.silu(self.norm(self.conv(x)))
+        return F.conv_transpose2d(h, self.conv.weight)
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, SamePadding])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_weights_hook_runs_before_anybody_reads_the_weight(kind, checkpointed):
+    """A checkpoint's recomputation takes another step of spectral norm, and the statistics must follow it."""
+    results = []
+    for fuse in (lambda model: model, dgm_ops.fuse):
+        torch.manual_seed(0)
+        model, x = fuse(prepared(Tied(kind(4, 4, 3)))), image()
+        run = functools.partial(checkpoint, model, use_reentrant=False) if checkpointed else None
+        results.append([step(model, x, run=run) for _ in range(2)])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+class ChangesTheEmbedding(Film):
+    def forward(self, x, style):
+        both = self.linear(style)
+        scale, shift = both[:, :, None, None].chunk(2, 1)
+        y = self.act(self.norm(x) * (1 + scale) + shift)
+        both.data.add_(1)
+        return y + F.silu(both, inplace=True).sum()
+
+
+class ShiftsByTheMean(Film):
+    def __init__(self):
+        super().__init__(nn.BatchNorm1d(4))
+
+    def forward(self, x, style):
+        return self.norm(x[:, :, 0, 0]) * style[:, :4] + self.norm.running_mean
+
+
+class Transposed(Film):
+    def forward(self, x, style):
+        return F.relu(x.mT + x.sin().mT).mT.view(-1)
+
+
+class LayoutOfTheOther(Film):
+    def forward(self, x, style):
+        last = x.contiguous(memory_format=torch.channels_last)
+        other = x.sin()
+        return torch.addcmul(other, self.norm(last), last).view(-1) + (other[0, :, :, :1] * self.norm(x)).view(-1)
+
+
+@pytest.mark.parametrize("build", [ChangesTheEmbedding, ShiftsByTheMean, Transposed, LayoutOfTheOther])
+def test_operands_that_change_or_lie_otherwise(build):
+    assert_same_step(*pair(build()), image(), data(3, 5))
+
+
+def test_an_error_while_a_norm_is_parked_still_updates_its_statistics():
+    models = pair(Plain(nn.BatchNorm2d(4)))
+    for model in models:
+        with pytest.raises(RuntimeError, match="must match"):
+            model(torch.ones(2, 4, 3, 3, device=DEVICE), data(3, 5))
+    torch.testing.assert_close(*(model.norm.running_mean for model in models))

@@ -125,7 +125,7 @@ def test_norms(capability, dtype):
         assert "CCTL.E.PF2" in sass, "nothing is prefetched"
 
 
-@pytest.mark.parametrize("case", [case for case in LARGE if "layer" not in case.name], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [case for case in LARGE if "token" not in case.name], ids=lambda case: case.name)
 @pytest.mark.parametrize(("dtype", "channels_last"), [(torch.float32, False), (torch.bfloat16, True)], ids=str)
 def test_large_norms_keep_memory_busy_while_they_reduce(case, dtype, channels_last):
     budget("nvcc", min(count_norm(case, dtype, channels_last).in_flight) >= 20 * 1024, "too little is in flight")

@@ -101,7 +101,7 @@ def test_a_curved_activation_gives_the_residual_a_second_derivative(name, backen
 @both_backends
 def test_kinks_extremes_and_nan_go_as_in_pytorch(name, backend):
     """A frozen norm that changes nothing hands the activation exactly these."""
-    values = [*ACTIVATIONS[name].kinks, 0, 1e-20, -1e-6, 1e-3, -0.2, -0.3, 5, -5, 30, -30, 100, -100, 1e4, -1e4]
+    values = [*ACTIVATIONS[name].kinks, 0, 1e-20, -1e-6, 1e-3, -0.2, -0.3, 5, -5, 30, -30, 100, -100, 1e4, -1e17, 1e17]
     x = torch.tensor([*values, float("nan")], device=DEVICE).view(-1, 1, 1)
     stock = nn.Sequential(nn.BatchNorm1d(1, eps=1e-30, affine=False), activation(name)).to(DEVICE).eval()
     results = []

@@ -73,6 +73,7 @@ class ConvRoute(NamedTuple):
     in_place: bool  # the activation of a block with no norm
     autocast: torch.dtype | None
     adds: bool  # a residual
+    recomputed: bool = False  # by a checkpoint
 
     @property
     def name(self) -> str:
@@ -83,8 +84,8 @@ class ConvRoute(NamedTuple):
         return 6
 
     @property
-    def unhooked(self) -> int:
-        return 7  # the statistics
+    def unhooked(self) -> int | None:
+        return None if self.recomputed else 7  # the statistics
 
     def has_double_backward(self, needs: Sequence[bool]) -> bool:
         return True

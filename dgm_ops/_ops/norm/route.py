@@ -101,6 +101,7 @@ class NormRoute(NamedTuple):
 
     norm: Norm
     saves_output: bool = False  # There is no norm, and y stands in for x with its bias and its residual.
+    recomputed: bool = False  # by a checkpoint
 
     @property
     def name(self) -> str:
@@ -111,8 +112,8 @@ class NormRoute(NamedTuple):
         return 7
 
     @property
-    def unhooked(self) -> int:
-        return 7  # the statistics
+    def unhooked(self) -> int | None:
+        return None if self.recomputed else 7  # the statistics
 
     def has_double_backward(self, needs: Sequence[bool]) -> bool:
         norm, need = self.norm, _Inputs(*needs[:7])

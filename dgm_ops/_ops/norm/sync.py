@@ -92,14 +92,16 @@ class _SyncNormFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gamma: Any, beta: Any, ranks: Ranks, norm: Norm, buffers: Any) -> Any:
         y, stats, totals = _forward(ranks, norm, x, gamma, beta, *buffers)
-        ctx.settings = ranks, norm, stats, totals  # A hook could pack these to 16 bits.
-        ctx.save_for_backward(x, gamma, beta)
+        # A hook could pack the statistics to 16 bits, but a checkpoint must recompute them with x.
+        recomputed = _compat.checkpointed_call()[0] is not None
+        ctx.settings = ranks, norm, None if recomputed else stats, totals
+        ctx.save_for_backward(x, gamma, beta, stats if recomputed else None)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        x, gamma, beta = ctx.saved_tensors
-        ranks, norm, stats, totals = ctx.settings
+        (x, gamma, beta, recomputed), (ranks, norm, stats, totals) = ctx.saved_tensors, ctx.settings
+        stats = recomputed if stats is None else stats
         if torch.is_grad_enabled() or not (_compat.count_dispatch_modes() or _compat.plain_keys(dy)):
 
             def again(*inputs: Any) -> Tensor:
