@@ -44,8 +44,8 @@ def _torchvision(name: str, shape: tuple[int, ...] = (2, 3, 128, 128)) -> Public
     return Public("torchvision", name, _made("torchvision.models:get_model", name, weights=None), (shape,))
 
 
-_DDPM = {"block_out_channels": (128, 256, 256, 256), "sample_size": 32}  # for CIFAR-10
-_CODER = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+_DDPM: dict[str, Any] = {"block_out_channels": (128, 256, 256, 256), "sample_size": 32}  # for CIFAR-10
+_CODER: dict[str, Any] = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
 _NOISY, _PICTURE, _CLIP = ((2, 3, 32, 32), (2,)), (1, 3, 64, 64), (2, 3, 4, 64, 64)
 _SEGMENTS = {"in_channels": 1, "out_channels": 2}
 

@@ -127,7 +127,7 @@ def current_form(mixin: type, owner: type, name: str) -> Callable[..., Any]:
     original = vars(owner)[name]
     code, form, compiling = original.__code__, rewritten(original), is_dynamo_compiling
     assert isinstance(form, Rewritten)
-    fused = form.function
+    fused: Any = form.function
 
     def is_unchanged() -> bool:
         """Return whether the method is as it was when it was rewritten.

@@ -152,9 +152,9 @@ class _Rewriter:
             return None
         if isinstance(node, ast.Call):
             shift, y, scale = node.args
-            changes = ast.Constant(any(map(self._variables.may_change_after, (shift, scale))))
+            changing = ast.Constant(any(map(self._variables.may_change_after, (shift, scale))))
             arguments = self._callee(node.func), self.real(shift), _ask("park", self.lazy(y)), self.real(scale)
-            return _ask("call_addcmul", changes, *arguments, at=node)
+            return _ask("call_addcmul", changing, *arguments, at=node)
         a, b = node.left, node.right
         if isinstance(b, ast.BinOp) and isinstance(b.op, ast.Add) and _is_one(b.left) != _is_one(b.right):
             changes = self._changes(a, b.right if _is_one(b.left) else b.left)

@@ -221,12 +221,11 @@ def match_other_convolution(layers: Sequence[Any], index: int) -> OtherConvPatte
     conv = layers[index]
 
     def takes(module: Any) -> bool:
-        if type(module) not in TAKE_OPERANDS or not isinstance(module, nn.modules.batchnorm._NormBase):
+        if type(module) not in TAKE_OPERANDS:
             return False
-        return (
-            isinstance(module, nn.modules.batchnorm._BatchNorm)
-            or module._get_no_batch_dim() == len(conv.kernel_size) + 1
-        )
+        if isinstance(module, nn.modules.instancenorm._InstanceNorm):
+            return module._get_no_batch_dim() == len(conv.kernel_size) + 1
+        return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
     after = _match_after(conv.out_channels, layers, index, takes)
     if after.end == index + 1 or (conv.transposed and conv.padding_mode != "zeros"):

@@ -48,7 +48,7 @@ class NormFunction:
 
     def read(self, after: Fused, before: Fused) -> NormCall:
         norm = self.op.norm
-        return NormCall(self.op._replace(norm=norms.settings(*norm[:5], after, before)), 0)  # type: ignore[call-arg]
+        return NormCall(self.op._replace(norm=norms.settings(*norm[:5], after, before)), 0)
 
     def run(self, norm: NormCall, x: Tensor, operands: Operands) -> Tensor:
         return call(norm.op, x, *operands, *self.state)[0]
