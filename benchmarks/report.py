@@ -171,8 +171,7 @@ def page(runs: Sequence[Run], pictures: Path) -> str:
         "[docs/benchmarks.md](benchmarks.md) has the method.",
     ]
     if not any("H100" in run.machine.gpu for run in timed):
-        where = "an H100" if timed else "a GPU"
-        parts += ["## Targets on an H100", f"**No time has been measured on {where}.**", _targets(None, counted)]
+        parts += ["## Targets on an H100", _targets(None, counted)]
     parts += [part for run in timed for part in _gpu_section(run, counted, pictures)]
     return "\n\n".join([*parts, *(_counted_section(counted) if counted else ())]) + "\n"
 

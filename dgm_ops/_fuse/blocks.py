@@ -20,6 +20,7 @@ from . import rewriting
 from .chain import Chain
 from .queue import Queue
 from .source import rebuilt, source_of
+from .syntax import obstacle
 
 
 class Rewritten(NamedTuple):
@@ -87,7 +88,7 @@ def rewritten(function: Any, is_method: bool = True) -> Rewritten | str:
             _rewritten[key] = "has no source, or its file has changed since it was imported"
         elif not is_method and not _is_one_expression(source.node):
             _rewritten[key] = "is not one expression"
-        elif reason := rewriting.obstacle(source.node):
+        elif reason := obstacle(source.node):
             _rewritten[key] = reason
         else:
             takes_a_chain = rewriting.rewrite(source, is_method)

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._compat import run_by_dynamo
 from .._dispatch import journal
 from .._dispatch.checkpoints import may_reorder
 from .._dispatch.choice import PLAIN_TYPES
@@ -19,22 +18,14 @@ from ..nn import Sequential
 from ..nn._interception import intercepted
 from ..nn._matching import SETTINGS, fusable
 from ..nn._sequential import layers_in
+from .attributes import GETATTR, GETATTRIBUTE, SCALARS, Absent, is_plain_read, stored
 from .chain import Chain, Head, Product, Sum
 from .functions import AS_LAYER, CONVOLUTIONS, NORM_FUNCTIONS, as_convolution, as_layer, as_layer_with_tensors
 
-_SCALARS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
 _SEQUENCES = (list, tuple, range, nn.ModuleList, nn.Sequential, Sequential)
 _FUNCTIONS = (FunctionType, BuiltinFunctionType)
 _KNOWN = dict.fromkeys((*AS_LAYER, *CONVOLUTIONS, *NORM_FUNCTIONS, F.prelu, torch.chunk, torch.split))
 _TENSOR_FACTS = ("shape", "ndim", "dtype", "device")
-_GETATTR, _GETATTRIBUTE = nn.Module.__getattr__, object.__getattribute__
-
-
-class _Absent:
-    """Test for it by type: Dynamo cannot ask whether a symbolic float is some object."""
-
-
-_ABSENT = _Absent()
 
 
 def _reversed_add(y: Any, residual: Any) -> Any:
@@ -108,7 +99,7 @@ class Queue:
                 x = self.tensor(self.value(x))
                 return callee(x, *map(self.plain, args), **{key: self.plain(one) for key, one in keywords.items()})
             layers = None if layer is None else [layer]
-        elif (callee is hasattr or callee is getattr) and args and type(args[0]) is str and _is_plain_read(x, args[0]):
+        elif (callee is hasattr or callee is getattr) and args and type(args[0]) is str and is_plain_read(x, args[0]):
             if callee is hasattr or len(args) == 2:  # It cannot raise.
                 return callee(x, *args, **keywords)
         elif not args and not keywords:
@@ -133,8 +124,8 @@ class Queue:
         if (
             is_dynamo_compiling()
             or not isinstance(owner, nn.Module)
-            or kind.__getattribute__ is not _GETATTRIBUTE
-            or kind.__getattr__ is not _GETATTR
+            or kind.__getattribute__ is not GETATTRIBUTE
+            or kind.__getattr__ is not GETATTR
         ):
             return None
         held = owner.__dict__
@@ -223,7 +214,7 @@ class Queue:
                 break
         a, b = self.value(a), self.value(b)
         if reversed_add is None:
-            return add(a, b) if type(a) in _SCALARS and type(b) in _SCALARS else add(self.finish(a), b)
+            return add(a, b) if type(a) in SCALARS and type(b) in SCALARS else add(self.finish(a), b)
         a, b = self.plain(a), self.plain(b)
         if type(a) is not Tensor or type(b) is not Tensor or self._chains or intercepted():
             return add(a, b)
@@ -266,7 +257,7 @@ class Queue:
 
     def multiply_by_sum(self, a_changes: bool, b_changes: bool, a: Any, left: Any, right: Any) -> Any:
         """Return `a * (left + right)`, where one of the two is a literal 1."""
-        scale = right if type(left) in _SCALARS else left
+        scale = right if type(left) in SCALARS else left
         if type(scale) is Tensor and scale.is_floating_point() and self._scaled(a, scale, b_changes, operator.mul, 1.0):
             return a
         return self.multiply(a_changes, False, a, self.plain(left) + self.plain(right))
@@ -292,8 +283,8 @@ class Queue:
     # Reads.
 
     def attribute(self, owner: Any, name: str) -> Any:
-        found = _stored(owner, name)
-        if type(found) is not _Absent:
+        found = stored(owner, name)
+        if type(found) is not Absent:
             return found
         self.tensor(owner) if name in _TENSOR_FACTS else self.flush()
         if is_dynamo_compiling() and isinstance(owner, Tensor) and callable(getattr(Tensor, name, None)):
@@ -302,8 +293,8 @@ class Queue:
 
     def callee(self, owner: Any, name: str) -> Any:
         """Return an attribute that is about to be called, in a form whose type Dynamo knows."""
-        found = _stored(owner, name)
-        if type(found) is not _Absent:
+        found = stored(owner, name)
+        if type(found) is not Absent:
             return found
         self.flush()
         opaque = is_dynamo_compiling() and not isinstance(owner, (nn.Module, ModuleType))
@@ -321,9 +312,9 @@ class Queue:
 
     def plain(self, x: Any) -> Any:
         """Return an operand of an operator or a test."""
-        if self._chains and type(x) not in _SCALARS and type(x) not in SETTINGS and type(x) is not Sequential:
+        if self._chains and type(x) not in SCALARS and type(x) not in SETTINGS and type(x) is not Sequential:
             for one in x if type(x) in (tuple, list, torch.Size) else (x,):
-                if type(one) not in _SCALARS:
+                if type(one) not in SCALARS:
                     self.tensor(one)
         return x
 
@@ -356,36 +347,3 @@ class Queue:
         for item in items:
             yield item
             self.flush()
-
-
-@run_by_dynamo
-def _has_plain_lookup(kind: type) -> bool:
-    """Dynamo 2.11 would answer no for every class, if it traced this."""
-    return kind.__getattribute__ is _GETATTRIBUTE
-
-
-def _is_plain_read(owner: Any, name: str) -> bool:
-    """Return whether looking for the attribute runs none of the user's code, even if it is not there."""
-    kind = type(owner)
-    if not isinstance(owner, nn.Module) or kind.__getattr__ is not _GETATTR or not _has_plain_lookup(kind):
-        return False
-    return not owner._forward_pre_hooks and type(getattr(kind, name, _ABSENT)) in (_Absent, *_SCALARS, FunctionType)
-
-
-def _stored(owner: Any, name: str) -> Any:
-    """Return the attribute, or _ABSENT if reading it might run the user's code, as a property does."""
-    kind = type(owner)
-    if kind is ModuleType:
-        return getattr(owner, name) if name in owner.__dict__ else _ABSENT
-    if not isinstance(owner, nn.Module) or kind.__getattr__ is not _GETATTR or not _has_plain_lookup(kind):
-        return _ABSENT
-    held, on_class = owner.__dict__, getattr(kind, name, _ABSENT)
-    if type(on_class) is not _Absent:
-        return getattr(owner, name) if type(on_class) in (*_SCALARS, FunctionType) else _ABSENT
-    if held["_forward_pre_hooks"] and name not in held["_modules"]:  # A hook that still waits may set it.
-        return _ABSENT
-    if name in held or name in held["_parameters"] or name in held["_buffers"]:
-        return getattr(owner, name)
-    if is_dynamo_compiling():
-        return getattr(owner, name) if name in held["_modules"] else _ABSENT
-    return held["_modules"].get(name, _ABSENT)  # Three times as fast as Module.__getattr__.

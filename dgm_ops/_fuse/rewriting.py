@@ -16,27 +16,11 @@ from collections.abc import Callable
 from typing import Any
 
 from .source import Source
+from .syntax import could_be_a_layer, has_code, is_an_activation_method, is_literal, is_one, unpacks
 from .variables import SCOPES, TENSOR_METHODS, Variables, assigned, factors, may_catch
 
 QUEUE, NEW_QUEUE, OUTER = "_dgm_queue", "_dgm_new_queue", "_dgm_outer"
-_SEE_LOCALS = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "currentframe", "_getframe"}
-_METHODS = ("relu", "relu_")
 _INERT = (ast.Pass, ast.Global, ast.Nonlocal)
-
-
-def obstacle(node: ast.FunctionDef) -> str | None:
-    """Return why the function cannot be rewritten, or None."""
-    for one in ast.walk(node):
-        if isinstance(one, ast.Yield | ast.YieldFrom):
-            return "is a generator"
-        if (
-            isinstance(one, ast.Call)
-            and (name := getattr(one.func, "id", getattr(one.func, "attr", ""))) in _SEE_LOCALS
-        ):
-            is_method = isinstance(one.func, ast.Attribute) and name in ("eval", "dir", "vars")
-            if not is_method and not (name in ("vars", "dir") and one.args):
-                return f"calls {name}(), which sees its variables"
-    return None
 
 
 def _ask(
@@ -50,38 +34,13 @@ def _flush(at: ast.AST) -> ast.stmt:
     return ast.copy_location(ast.Expr(_ask("flush", at=at)), at)
 
 
-def _could_be_a_layer(node: ast.AST) -> bool:
-    """Return whether the node is a call that goes through the queue.
-
-    Other calls stay as they are written, because `warn`, `log` and `super` look at their caller's frame.
-    """
-    if (
-        not isinstance(node, ast.Call)
-        or not node.args
-        or getattr(node.func, "id", "") in ("super", "isinstance", "len")
-    ):
-        return False
-    if getattr(getattr(getattr(node.func, "value", None), "func", None), "id", "") == "super":
-        return False  # Dynamo cannot tell the type of such a method.
-    spreads = any(isinstance(one, ast.Starred) for one in node.args) or any(one.arg is None for one in node.keywords)
-    return not spreads and isinstance(
-        node.args[0], ast.Name | ast.Call | ast.BinOp | ast.Subscript | ast.Attribute | ast.IfExp
-    )
-
-
-def _is_an_activation_method(node: ast.AST) -> bool:
-    return (
-        isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _METHODS and not (node.args or node.keywords)
-    )
-
-
 class _InNestedScope(ast.NodeTransformer):
     """Such code may run later or in another thread, so each of its calls has a queue of its own."""
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         if (
-            not _could_be_a_layer(node)
+            not could_be_a_layer(node)
             or len(node.args) > 1
             or node.keywords
             or getattr(node.func, "id", "") in vars(builtins)
@@ -156,8 +115,8 @@ class _Rewriter:
             arguments = self._callee(node.func), self.real(shift), _ask("park", self.lazy(y)), self.real(scale)
             return _ask("call_addcmul", changing, *arguments, at=node)
         a, b = node.left, node.right
-        if isinstance(b, ast.BinOp) and isinstance(b.op, ast.Add) and _is_one(b.left) != _is_one(b.right):
-            changes = self._changes(a, b.right if _is_one(b.left) else b.left)
+        if isinstance(b, ast.BinOp) and isinstance(b.op, ast.Add) and is_one(b.left) != is_one(b.right):
+            changes = self._changes(a, b.right if is_one(b.left) else b.left)
             terms = _ask("park", self.lazy(a)), self.real(b.left), self.real(b.right)
             return _ask("multiply_by_sum", *changes, *terms, at=node)
         return _ask("multiply", *self._changes(a, b), _ask("park", self.lazy(a)), _ask("park", self.lazy(b)), at=node)
@@ -188,10 +147,10 @@ class _Rewriter:
             return None
         if product := self._product(node):
             return product
-        if _is_an_activation_method(node):
+        if is_an_activation_method(node):
             x = node.func.value
             return _ask("method", *self._changes(x), self.lazy(x), ast.Constant(node.func.attr), at=node)
-        if _could_be_a_layer(node):
+        if could_be_a_layer(node):
             count = 2 if getattr(node.func, "attr", "") == "add" and len(node.args) > 1 else 1
             inputs, others = node.args[:count], node.args[count:]
             arguments = [
@@ -255,7 +214,7 @@ class _Rewriter:
             node.args = [self._plain(one) for one in node.args]
             node.keywords = [self._each_child(one, self._plain) for one in node.keywords]
             return node
-        if self._multiplies and isinstance(node, ast.Subscript) and _is_literal(node.slice):
+        if self._multiplies and isinstance(node, ast.Subscript) and is_literal(node.slice):
             node.value = self._plain(node.value)
             return node
         if isinstance(node, ast.Compare) and all(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
@@ -281,8 +240,8 @@ class _Rewriter:
             if isinstance(child, list) and child and isinstance(child[0], ast.stmt):
                 setattr(node, field, [*self.block(child), _flush(child[-1])])
             elif isinstance(child, list):
-                setattr(node, field, [rewrite(one) if _has_code(one) else one for one in child])
-            elif _has_code(child) and field != "annotation":
+                setattr(node, field, [rewrite(one) if has_code(one) else one for one in child])
+            elif has_code(child) and field != "annotation":
                 setattr(node, field, rewrite(child))
         return node
 
@@ -310,7 +269,7 @@ class _Rewriter:
         if isinstance(node, ast.Return):
             outer = ast.Constant(None) if self._enclosed else ast.Name(OUTER, ast.Load())
             node.value = _ask("leave", outer, self.lazy(node.value or ast.Constant(None)), at=node)
-        elif self._multiplies and self._waits and _unpacks(node):
+        elif self._multiplies and self._waits and unpacks(node):
             node.value = _ask("unpacked", self.real(node.value), at=node)
         elif isinstance(node, ast.If | ast.While):
             node.test, node.body, node.orelse = self._plain(node.test), self.block(node.body), self.block(node.orelse)
@@ -335,35 +294,11 @@ class _Rewriter:
         over, target = loop.iter, loop.target
         names = target.elts if isinstance(target, ast.Tuple) else [target]
         simple = all(isinstance(name, ast.Name) for name in names)
-        if simple and _could_be_a_layer(over) and getattr(over.func, "id", "") in ("enumerate", "zip"):  # type: ignore[attr-defined]
+        if simple and could_be_a_layer(over) and getattr(over.func, "id", "") in ("enumerate", "zip"):  # type: ignore[attr-defined]
             call: Any = over
             keywords = [ast.keyword(one.arg, self.real(one.value)) for one in call.keywords]
             return _ask("iterate_tuples", *map(self.real, (call.func, *call.args)), keywords=keywords, at=over)
         return _ask("iterate" if isinstance(target, ast.Name) else "iterate_flushing", self.real(over), at=over)
-
-
-def _is_one(node: ast.expr) -> bool:
-    return isinstance(node, ast.Constant) and type(node.value) in (int, float) and node.value == 1
-
-
-def _is_literal(index: ast.expr) -> bool:
-    kinds = ast.Tuple | ast.Slice | ast.Constant | ast.UnaryOp | ast.unaryop | ast.Load
-    return all(isinstance(one, kinds) for one in ast.walk(index))
-
-
-def _unpacks(node: ast.stmt) -> bool:
-    targets = node.targets if isinstance(node, ast.Assign) else []
-    return (
-        len(targets) == 1
-        and isinstance(targets[0], ast.Tuple)
-        and all(isinstance(one, ast.Name) for one in targets[0].elts)
-    )
-
-
-def _has_code(value: Any) -> bool:
-    return isinstance(value, ast.AST) and not isinstance(
-        value, ast.expr_context | ast.operator | ast.unaryop | ast.boolop | ast.cmpop
-    )
 
 
 def rewrite(source: Source, is_method: bool) -> bool:

@@ -1,7 +1,8 @@
 """Why a layer or a function that was called ran on PyTorch, and what would change that."""
 
+import inspect
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -60,6 +61,15 @@ def is_fused(module: nn.Module) -> bool:
     return CONVERTED in module.__dict__ or isinstance(module, ours.Sequential) or classes.is_our_subclass(type(module))
 
 
+def _wraps_its_own_forward(block: nn.Module) -> bool:
+    """Return whether the forward on the instance calls that of its present class, and not one from before `fuse`."""
+
+    def is_its_own(function: Any) -> bool:
+        return getattr(function, "__func__", function) is type(block).forward
+
+    return is_fused(block) and is_its_own(inspect.unwrap(block.forward, stop=is_its_own))
+
+
 def in_block(block: nn.Module, tested: Mapping[str, str]) -> Cause | None:
     """Return why the block calls its children one by one, or None."""
     name, stock = type(block).__name__, classes.stock_class(classes.plain_class(block))
@@ -69,8 +79,9 @@ def in_block(block: nn.Module, tested: Mapping[str, str]) -> Cause | None:
         return Cause(*Why.FUNCTION_MODE.value)
     if intercepted():
         return Cause("a function of torch.nn.functional or a method of its layers has been replaced", "Put it back")
-    if "forward" in block.__dict__:
-        return Cause(f"{name} has a forward set on the instance", "Define it in a class")
+    if "forward" in block.__dict__ and not _wraps_its_own_forward(block):
+        order = "Define it in a class, or call dgm_ops.fuse before the tool that sets it, such as Accelerate's prepare"
+        return Cause(f"{name} has a forward set on the instance", order)
     if isinstance(block, ours.Sequential):
         return None
     if is_fused(block):

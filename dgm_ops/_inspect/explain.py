@@ -71,6 +71,7 @@ class _Explainer(DryRun):
         self._keep_their_layout: list[int] = []  # of the rows
         self._obstacles: dict[int, Cause | None] = {}  # to fusing the children of a module that is being called
         self._origins = WeakIdKeyDictionary()  # of tensors
+        self._activated = WeakIdKeyDictionary()  # by the result of PyTorch's activation: the id of its input
         self._deferred: dict[int, _Site] = {}  # by layer
         self._in_op, self._stock_before_op = False, 0
         self._cells: dict[tuple[nn.Module, Line], list[int]] = collections.defaultdict(list)
@@ -182,7 +183,10 @@ class _Explainer(DryRun):
             return
         origins: list[Origin] = [self._origins.get(one, _INPUT) for one in tensors]
         follows_a_norm = any(origin.normalised and not origin.activated for origin in origins)
-        joins = function in _ARITHMETIC and len(tensors) == 2 and follows_a_norm
+        gates_itself = any(self._activated.get(one) in map(id, tensors) for one in tensors)  # as in x * sigmoid(x)
+        joins = function in _ARITHMETIC and len(tensors) == 2 and follows_a_norm and not gates_itself
+        if function in stock_calls.TRAFFIC and "norm" not in function and result is not tensors[0]:
+            self._activated[result] = id(tensors[0])
         if (joins or function in stock_calls.TRAFFIC) and not stock_calls.our_frame("_dispatch/dispatcher.py", "call"):
             self._missed(function, origins[0], (result if joins else tensors[0]).numel())
         if joins:

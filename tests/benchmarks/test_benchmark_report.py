@@ -113,7 +113,7 @@ def test_the_page_of_a_gpu(tmp_path):
         "](results/invented-h100-sweep.png)",
     ]:
         assert expected in page
-    assert "No time has been measured" not in page
+    assert "## Targets on an H100" not in page
     assert [path.read_bytes()[1:4] for path in (tmp_path / "results").iterdir()] == [b"PNG"] * 2
     assert written(tmp_path) == page
 
@@ -124,7 +124,7 @@ def test_counts_are_never_shown_as_a_gpus_times(tmp_path):
     result.note("step", "ours", stand_in=6e-5, launches=2)
     result.note("step", "eager", stand_in=1e-4, launches=5)
     page = written(tmp_path, saved(tmp_path / "new", run))
-    assert "**No time has been measured on a GPU.**" in page
+    assert "| not measured |" in page.partition("## Targets on an H100")[2]
     assert "| 0.60x | ≤ 0.5x, missed | 2 / 5 |" in page.partition("**None of these is a GPU time.**")[2]
     assert "| met" not in page
     assert not (tmp_path / "results").exists()

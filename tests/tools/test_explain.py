@@ -216,6 +216,35 @@ class Coder(nn.Module):
         return state
 
 
+class Swish(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.GroupNorm(2, 4)
+
+    def forward(self, x):
+        h = self.norm(x)
+        return h * torch.sigmoid(h)
+
+
+def wrapped(model):
+    """As Accelerate's prepare does for mixed precision."""
+    model.forward = torch.autocast("cpu", enabled=False)(model.forward)
+    return model
+
+
+@pytest.mark.parametrize("wrap", [wrapped, lambda model: model])
+def test_a_swish_that_is_spelled_out_is_one_miss(wrap):
+    (miss,) = dgm_ops.explain(wrap(dgm_ops.fuse(Swish().to(DEVICE))), image()).misses
+    assert (miss.kind, miss.share, miss.cure) == ("sigmoid", 0.5, "If this is x * sigmoid(x), write F.silu(x)")
+
+
+def test_a_forward_that_was_wrapped_before_fuse_is_told_the_order():
+    late = dgm_ops.explain(dgm_ops.fuse(wrapped(blocks.Basic().to(DEVICE))), image())
+    assert late.share == 0
+    assert all("call dgm_ops.fuse before the tool" in miss.cure for miss in late.misses)
+    assert dgm_ops.explain(wrapped(dgm_ops.fuse(blocks.Basic().to(DEVICE))), image()).share == 1
+
+
 def test_it_takes_a_method():
     model = dgm_ops.fuse(Coder().to(DEVICE))
     assert [row.kinds for row in dgm_ops.explain(model.decode, image()).rows] == [("BatchNorm2d", "GELU")]
