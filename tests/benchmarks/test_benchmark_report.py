@@ -62,7 +62,7 @@ def test_each_target_is_met_or_missed_by_its_own_goal():
 
 
 def test_the_quick_tier_has_a_case_for_every_target():
-    assert all(row.cases for row in rows_of(invented(QUICK[:11])).values())
+    assert all(row.cases for row in rows_of(invented(QUICK[:12])).values())
     assert {row.verdict for row in rows_of(None).values()} == {"not measured"}
 
 

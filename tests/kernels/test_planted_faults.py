@@ -31,6 +31,8 @@ def run(scenario):
         x = data(3, 2, 50, 50, device="cpu", **({"mean": 1000, "spread": 0.1} if scenario == "large mean" else {}))
     elif scenario in LOADS:
         stock, x = made(scenario, device="cpu")
+    elif scenario == "smooth":
+        stock, x = prepared(nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU()), device="cpu"), data(2, 4, 5, 5, device="cpu")
     elif scenario == "gru":
         stock, x = nn.GRU(6, 12), data(4, 3, 6, device="cpu")
     else:
@@ -47,12 +49,14 @@ FAULTS = [
     ("batch", "norm.derivatives._project", "values - means[FIELD][:, None] -", "values -"),
     ("group", "norm.derivatives.summands", "terms.a * weights.gamma", "terms.a"),
     ("group", "norm.partials.group_sum", "STACK > 1", "STACK > 99"),
-    ("layer", "norm.backward._finish_columns", "(chunk + 1) * iterations", "(chunk + 2) * iterations"),
+    ("layer", "norm.backward._finish_columns", "first + iterations", "first + 2 * iterations"),
     ("instance twice", "norm.derivatives.differentiate", " - means[3] * means[1]", ""),
     ("instance twice", "norm.derivatives.differentiate", " + weights.b\n", "\n"),
     ("batch twice", "norm.derivatives.differentiate", "other += weights.c * h", "other += 0 * h"),
     ("layer twice", "norm.derivatives.summands", "terms.a * weights.c * terms.h", "terms.a * terms.h"),
-    ("instance half", "activation.activation_backward", "grad * slope", "grad * 0.01"),
+    ("instance half", "activation.activation_backward", "grad * curve[1]", "grad"),
+    ("smooth", "activation._gated", "gate + z * rise", "gate"),
+    ("smooth twice", "activation._gated", "2 * rise + z", "rise + z"),
     ("instance", "norm.tile.tile_mask", "< place.members", "<= place.members"),
     ("split", "norm.partials.span_sizes",
      "tl.minimum(members - index.to(tl.int64) * span, span)", "(part * 0 + span)"),
