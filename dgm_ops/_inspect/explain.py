@@ -179,6 +179,10 @@ class _Explainer(DryRun):
 
     def hear(self, function: str, arguments: Sequence[Any], result: Any) -> None:
         tensors = [one for one in arguments[:2] if isinstance(one, Tensor)]
+        if isinstance(result, tuple | list) and not self._in_op:
+            for one in result:
+                if isinstance(one, Tensor):
+                    self._origins.setdefault(one, Origin(function))
         if self._in_op or not isinstance(result, Tensor) or not tensors:
             return
         origins: list[Origin] = [self._origins.get(one, _INPUT) for one in tensors]

@@ -245,6 +245,17 @@ def test_a_forward_that_was_wrapped_before_fuse_is_told_the_order():
     assert dgm_ops.explain(wrapped(dgm_ops.fuse(blocks.Basic().to(DEVICE))), image()).share == 1
 
 
+class Gated(Swish):
+    def forward(self, x):
+        value, gate = self.norm(x).chunk(2, 1)
+        return value * nn.functional.gelu(gate)
+
+
+def test_a_function_with_several_results_is_named_as_the_cause():
+    (miss,) = dgm_ops.explain(dgm_ops.fuse(Gated().to(DEVICE)), image()).misses
+    assert miss.cause == "it follows chunk, and there is nothing to fuse it into"
+
+
 def test_it_takes_a_method():
     model = dgm_ops.fuse(Coder().to(DEVICE))
     assert [row.kinds for row in dgm_ops.explain(model.decode, image()).rows] == [("BatchNorm2d", "GELU")]
