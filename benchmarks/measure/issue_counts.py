@@ -132,7 +132,8 @@ def count_layer(case: Case, dtype: torch.dtype, channels_last: bool) -> LayerCou
     steps = Builder(GPU, [x, weight, gamma, beta, bias, dy, saved, stats, *buffers])
     inputs: list[Any] = list(steps.inputs)
     x, weight, gamma, beta, bias, dy, saved, stats, *buffers = inputs
-    with mock.patch.object(Library, "ask"):
+    # No GPU is there to ask. The answers shape only the norm's launches, which are not counted.
+    with mock.patch.object(Library, "ask", lambda _, name, integers, count: [512] * count):
         outputs = on_cuda.conv_block_forward(steps, conv, norm, keeping, x, weight, gamma, beta, bias, *buffers)
         needs = ConvGradients(True, True, dbias=bias is not None)
         gradients = on_cuda.conv_block_backward(

@@ -16,6 +16,7 @@ _SECTOR = 32  # bytes: the least that memory moves
 _WIDEST = 32  # channels per tile in channels_last
 _SAMPLES = 4  # per tile where layer norm is split, which then share one read of gamma and beta
 _SWEPT_SHARE = 3 / 8  # of a multiprocessor's L2, for x in one program. Backward has dy too, and forward two programs.
+_FULL = 0.9  # of the multiprocessors
 _PROGRAMS_PER_SM = 4  # as many as are resident at once: a program's set-up costs as much as two tiles
 
 
@@ -43,7 +44,7 @@ class Tiling(NamedTuple):
     row_tiles: int
     splits: int  # programs that share a row
     tiles: int  # per program
-    always_on_chip: bool  # or in the L2: at any batch size, a program has whole groups
+    always_on_chip: bool  # or in the L2: a program has whole groups, each of one sample
 
     @property
     def on_chip(self) -> bool:
@@ -69,9 +70,8 @@ def choose_tiling(gpu: Gpu, norm: Norm, axes: Axes, element_size: int, room: Roo
     vector = math.gcd(16 // element_size, shape.channels if fast else shape.plane, *slow_strides)
 
     whole = _whole_groups(shape, depth, fast, element_size, room) if per_sample else None
-    swept = (
-        None if whole or elementwise or not per_sample else _swept_groups(gpu, shape, depth, fast, element_size, room)
-    )
+    may_sweep = per_sample and not (whole or elementwise)
+    swept = _swept_groups(gpu, axes.batch, shape, depth, fast, element_size, room) if may_sweep else None
     whole = whole or swept
     tile_rows, tile_members = whole or _split_tile(norm, shape, depth, fast, room.split)
     if by_sample:  # A tile keeps to one sample.
@@ -121,9 +121,12 @@ def _whole_groups(shape: Shape, depth: int, fast: bool, element_size: int, room:
 
 
 def _swept_groups(
-    gpu: Gpu, shape: Shape, depth: int, fast: bool, element_size: int, room: Room
+    gpu: Gpu, batch: int, shape: Shape, depth: int, fast: bool, element_size: int, room: Room
 ) -> tuple[int, int] | None:
-    """Return the tile of a program that sweeps whole groups twice, or None if they would have left the L2 by then."""
+    """Return the tile of a program that sweeps whole groups twice, or None if they would have left the L2 by then.
+
+    Too few programs to fill the GPU are split instead. The whole tensor then fits in the L2, so that adds no pass.
+    """
     rows = stack = next_power_of_2(depth)
     if fast:
         rows = max(rows, min(_SECTOR // element_size, next_power_of_2(shape.channels)))
@@ -131,7 +134,8 @@ def _swept_groups(
     if members < _SECTOR or (fast and stack != depth):  # Dead rows would break up its vectors.
         return None
     fits = rows // stack * depth * shape.plane * element_size <= _SWEPT_SHARE * gpu.cache_bytes
-    return (rows, min(members, next_power_of_2(shape.plane))) if fits else None
+    fills = cdiv(batch * shape.channels // depth * stack, rows) >= _FULL * gpu.processors
+    return (rows, min(members, next_power_of_2(shape.plane))) if fits and fills else None
 
 
 def _split_tile(norm: Norm, shape: Shape, depth: int, fast: bool, values: int) -> tuple[int, int]:

@@ -71,7 +71,13 @@ def test_the_default_stages_fit_into_ten_minutes_however_long_each_would_take(ta
 def test_a_stage_runs_on_the_stand_in(tmp_path):
     assert stand_in.rerun("values", "benchmarks.gpu_stages", ["example", f"--out={tmp_path}"]) == 0
     assert "Stand-in GPU" in (tmp_path / "log.txt").read_text()
-    arguments = ["quick", "-k", "norms and fp32 and 128", "--providers=eager,ours", f"--results={tmp_path / 'results'}"]
+    arguments = [
+        "quick",
+        "-k",
+        "norms and fp32 and critic",
+        "--providers=eager,ours",
+        f"--results={tmp_path / 'results'}",
+    ]
     assert stand_in.rerun("values", "benchmarks.run", arguments) == 0
     (timed,) = results.load(tmp_path / "results")
     (result,) = timed.results.values()

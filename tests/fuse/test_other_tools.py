@@ -32,8 +32,11 @@ def image():
 
 def test_the_layers_of_fused_parents_keep_their_classes():
     stock, ours = both(nn.Sequential(features(), blocks.Looped()))
-    changed = {type(a).__name__ for a, b in zip(stock.modules(), ours.modules(), strict=True) if type(a) is not type(b)}
-    assert changed == {"Sequential", "Basic", "Looped"}
+    changed = {
+        name: type(a).__name__ for name, a in stock.named_modules() if type(a) is not type(ours.get_submodule(name))
+    }
+    assert changed.pop("1.instance") == "InstanceNorm2d"  # No method of its parent calls it.
+    assert set(changed.values()) == {"Sequential", "Basic", "Looped"}
 
 
 @pytest.mark.parametrize(

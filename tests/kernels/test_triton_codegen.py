@@ -351,7 +351,9 @@ def test_another_batch_size_compiles_nothing(case):
         compiled, _ = compiled_launches(case._replace(shape=(batch, *case.shape[1:])), 90, FP32, False)
         return {one.kernel.hash for one in compiled}
 
-    assert kernels(1) == kernels(7) == kernels(16) == kernels(300 // math.isqrt(case.shape[2]) * 8)
+    # A batch whose groups are too few to fill the GPU is split, where a larger one is swept.
+    smallest = 5 if "group" in case.name else 1
+    assert kernels(smallest) == kernels(7) == kernels(16) == kernels(300 // math.isqrt(case.shape[2]) * 8)
 
 
 def test_planes_that_are_no_powers_of_two_share_their_convolutions():

@@ -290,8 +290,15 @@ def test_split_groups_repeat_bit_for_bit(kind, backend, channels_last):
 )  # fmt: skip
 def test_triton_sweeps_a_group_that_stays_in_the_l2_in_one_launch(kind, shape, channels_last):
     stock, x = block(kind, shape, device="cpu"), data(*shape, channels_last=channels_last, mean=30, device="cpu")
-    with emulated() as launches:
+    with emulated(processors=2) as launches:
         assert_parity(stock, x, order=2, backends=["triton"])
+        assert_parity(stock.eval(), x.detach(), backends=["triton"])
     assert {"normalise", "gradients"} <= set(kernels_of(launches))
     assert not {"partial_moments", "partial_sums"} & set(kernels_of(launches))
-    assert_parity(stock.eval(), x.detach(), backends=["triton"])
+
+
+def test_triton_splits_groups_that_are_too_few_to_fill_the_gpu():
+    x = data(2, 6, 80, 84, device="cpu")
+    with emulated() as launches:
+        assert_parity(block("group", x.shape, device="cpu"), x, backends=["triton"])
+    assert {"partial_moments", "partial_sums"} <= set(kernels_of(launches))
