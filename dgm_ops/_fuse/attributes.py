@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from .._compat import run_by_dynamo
+from ..nn._interception import has_plain_lookup
 
 SCALARS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
 GETATTR, GETATTRIBUTE = nn.Module.__getattr__, object.__getattribute__
@@ -20,16 +20,10 @@ class Absent:
 _ABSENT = Absent()
 
 
-@run_by_dynamo
-def _has_plain_lookup(kind: type) -> bool:
-    """Dynamo 2.11 would answer no for every class, if it traced this."""
-    return kind.__getattribute__ is GETATTRIBUTE
-
-
 def is_plain_read(owner: Any, name: str) -> bool:
     """Return whether looking for the attribute runs none of the user's code, even if it is not there."""
     kind = type(owner)
-    if not isinstance(owner, nn.Module) or kind.__getattr__ is not GETATTR or not _has_plain_lookup(kind):
+    if not isinstance(owner, nn.Module) or kind.__getattr__ is not GETATTR or not has_plain_lookup(kind):
         return False
     return not owner._forward_pre_hooks and type(getattr(kind, name, _ABSENT)) in (Absent, *SCALARS, FunctionType)
 
@@ -39,15 +33,17 @@ def stored(owner: Any, name: str) -> Any:
     kind = type(owner)
     if kind is ModuleType:
         return getattr(owner, name) if name in owner.__dict__ else _ABSENT
-    if not isinstance(owner, nn.Module) or kind.__getattr__ is not GETATTR or not _has_plain_lookup(kind):
+    if not isinstance(owner, nn.Module) or kind.__getattr__ is not GETATTR or not has_plain_lookup(kind):
         return _ABSENT
     held, on_class = owner.__dict__, getattr(kind, name, _ABSENT)
     if type(on_class) is not Absent:
         return getattr(owner, name) if type(on_class) in (*SCALARS, FunctionType) else _ABSENT
     if held["_forward_pre_hooks"] and name not in held["_modules"]:  # A hook that still waits may set it.
         return _ABSENT
-    if name in held or name in held["_parameters"] or name in held["_buffers"]:
-        return getattr(owner, name)
     if is_dynamo_compiling():
-        return getattr(owner, name) if name in held["_modules"] else _ABSENT
-    return held["_modules"].get(name, _ABSENT)  # Three times as fast as Module.__getattr__.
+        found = name in held or name in held["_parameters"] or name in held["_buffers"] or name in held["_modules"]
+        return getattr(owner, name) if found else _ABSENT
+    for place in (held, held["_parameters"], held["_buffers"]):  # Three times as fast as Module.__getattr__.
+        if name in place:
+            return place[name]
+    return held["_modules"].get(name, _ABSENT)

@@ -12,7 +12,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from .._activations import MODULES, NO_ACTIVATION, PRELU, Fused, described
-from ._interception import FORWARDS, has_its_own_forward
+from ._interception import FORWARDS, has_its_own_forward, has_plain_lookup
 
 # Attributes that `fuse` leaves on a module. Pickles hold them, so their names are fixed.
 SKIPPED, CONVERTED = "_dgm_ops_skipped", "_dgm_ops_converted"
@@ -21,7 +21,15 @@ DROPOUTS = (nn.Dropout, nn.Dropout2d, nn.Dropout3d)
 IDENTITIES = (nn.Identity, *DROPOUTS)  # A dropout is fused only while it does nothing.
 # They compute the weight before each call, and look at nothing else.
 _WEIGHT_HOOKS = (SpectralNorm.__call__, WeightNorm.__call__, BasePruningMethod.__call__)
-_CALLED = ("__call__", "_call_impl", "__getattr__", "__getattribute__", "forward", "_conv_forward")
+_CALLED = ("__call__", "_call_impl", "__getattr__", "forward", "_conv_forward")
+_READ_LATE = ("weight", "bias", "stride", "padding")
+
+
+def base_of(conv: type) -> Any:
+    """Return torch's convolution that this class derives from."""
+    for base in conv.__mro__:
+        if base in CONVS:
+            return base
 
 
 def kind_of(layer: Any) -> Any:
@@ -29,17 +37,22 @@ def kind_of(layer: Any) -> Any:
     kind = type(layer)
     if kind in FORWARDS or not isinstance(layer, CONVS):
         return kind
-    stock = next(one for one in CONVS if issubclass(kind, one))
-    same = all(getattr(kind, name) is getattr(stock, name) for name in _CALLED)
-    return stock if same and has_its_own_forward(stock) and _has_plain_attributes(layer) else kind
+    stock = base_of(kind)
+    for name in _CALLED:
+        if getattr(kind, name) is not getattr(stock, name):
+            return kind
+    return stock if has_plain_lookup(kind) and has_its_own_forward(stock) and _has_plain_attributes(layer) else kind
 
 
 def _has_plain_attributes(conv: Any) -> bool:
     """Return whether reading them runs none of the user's code. A fused layer reads them late."""
-    listed = conv._modules.get("parametrizations", {})
-    if any(hasattr(type(conv), name) and name not in listed for name in ("weight", "bias", "stride", "padding")):
-        return False
-    return all(type(one).__module__.startswith("torch.") for several in listed.values() for one in several)
+    listed, kind = conv._modules.get("parametrizations"), type(conv)
+    for name in _READ_LATE:
+        if hasattr(kind, name) and (listed is None or name not in listed):
+            return False
+    return listed is None or all(
+        type(one).__module__.startswith("torch.") for several in listed.values() for one in several
+    )
 
 
 def _only_computes_weights(module: Any) -> bool:

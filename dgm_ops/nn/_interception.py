@@ -8,7 +8,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from .._activations import ACTIVATIONS
-from .._compat import count_function_modes, function_mode_is_active, has_global_hook, jit_is_tracing
+from .._compat import count_function_modes, function_mode_is_active, has_global_hook, jit_is_tracing, run_by_dynamo
 from .._dispatch.choice import exported_or_traced
 
 
@@ -42,6 +42,12 @@ STANDS_FOR: dict[type, type] = {}  # torch's class, by ours
 def has_its_own_forward(kind: Any) -> bool:
     kind = STANDS_FOR.get(kind, kind)
     return kind not in FORWARDS or kind.forward is FORWARDS[kind]
+
+
+@run_by_dynamo
+def has_plain_lookup(kind: type) -> bool:
+    """Dynamo 2.11 would answer no for every class, if it traced this."""
+    return kind.__getattribute__ is object.__getattribute__
 
 
 def functions_are_intercepted() -> bool:

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from .._activations import ACTIVATIONS, MODULES, NO_ACTIVATION, PRELU, described, works_in_place
 from .._dispatch import journal
 from .._ops.norm.op import Operands
-from ._children import CONVS, DROPOUTS, IDENTITIES, computes_weights, kind_of, next_of, unwatched
+from ._children import CONVS, DROPOUTS, IDENTITIES, base_of, computes_weights, kind_of, next_of, unwatched
 from ._conv_pattern import (
     IMAGE_NORMS,
     OPENERS,
@@ -129,7 +129,7 @@ def _patterns_of(layers: Sequence[Any], new_input: bool) -> Patterns:
         settings: list[Any] = [new_input]
         for layer in layers:
             kind = type(layer)
-            kind = kind if kind in SETTINGS else kind_of(layer)
+            kind = kind if kind in SETTINGS else base_of(kind)
             settings += kind, SETTINGS[kind](layer.__dict__)
         patterns = _matched.get(key := tuple(settings))
     except (TypeError, KeyError):

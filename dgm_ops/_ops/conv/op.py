@@ -145,7 +145,7 @@ def _slower_than_cudnn(
         return [Reason(Why.CUDNN_FASTER_WITHOUT_TF32)] * 2
     filters = tuple(map(operator.index, weight.shape))
     # One graph serves every size, so it is routed as for a typical one.
-    typical = (_TYPICAL_SIZE, filters[not conv.transposed], _TYPICAL_SIZE, _TYPICAL_SIZE)
+    typical = (_TYPICAL_SIZE, filters[0 if conv.transposed else 1], _TYPICAL_SIZE, _TYPICAL_SIZE)
     shape = typical if torch.compiler.is_dynamo_compiling() else tuple(x.shape)
     channels_last = any(one.shape[1] > 1 and one.stride(1) == 1 and one.stride(3) > 1 for one in (x, weight))
     passes = cost.elementwise_passes(norm, bias is not None)
