@@ -1,8 +1,10 @@
 """Models of other libraries, as their own constructors build them, with random weights."""
 
+import os
 import pkgutil
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +25,12 @@ class Public(NamedTuple):
 
 def _made(factory: str, *args: Any, **settings: Any) -> Callable[[], nn.Module]:
     """The library is imported only when the model is built."""
-    return lambda: pkgutil.resolve_name(factory)(*args, **settings)
+
+    def build() -> nn.Module:
+        with mock.patch.dict(os.environ):  # MONAI sets CUBLAS_WORKSPACE_CONFIG, which would slow every later case.
+            return pkgutil.resolve_name(factory)(*args, **settings)
+
+    return build
 
 
 def _diffusers(name: str, *shapes: tuple[int, ...], note: str = "", **settings: Any) -> Public:

@@ -61,8 +61,15 @@ class Frame {
     return *stream_;
   }
 
+  // PyTorch puts it on the current stream. With CUBLAS_WORKSPACE_CONFIG set, asking for it takes about 100 us.
+  void* blas_handle() {
+    TORCH_CHECK(blas_handle_ || !driver.get_blas_handle(&blas_handle_), "dgm_ops cannot get PyTorch's cuBLAS handle");
+    return blas_handle_;
+  }
+
  private:
   std::optional<void*> stream_;
+  void* blas_handle_ = nullptr;
 };
 
 using Step = std::function<void(Frame&)>;

@@ -61,8 +61,7 @@ inline Step gemm(GemmShape s, Ref a, Ref b, Ref c) {
   return [=](Frame& frame) {
     constexpr int kFloat32 = 0, kDefaultAlgorithm = -1;
     const float alpha = 1;
-    void* handle = nullptr;  // PyTorch puts it on the current stream.
-    TORCH_CHECK(!driver.get_blas_handle(&handle), "dgm_ops cannot get PyTorch's cuBLAS handle");
+    void* handle = frame.blas_handle();
     const int status = driver.gemm(handle, s.transpose_a, s.transpose_b, s.m, s.n, s.k, &alpha, frame.address(a),
                                    kFloat32, s.lead_a, frame.address(b), kFloat32, s.lead_b, &s.beta, frame.address(c),
                                    kFloat32, s.m, s.compute_type, kDefaultAlgorithm);
