@@ -78,7 +78,9 @@ def activate(z, slope, ACTIVATION: tl.constexpr):
 @triton.jit
 def activation_backward(grad, z, slope, ACTIVATION: tl.constexpr):
     """Return the gradient of z, given the gradient of `activate(z)`."""
-    if ACTIVATION != _NONE:
+    if ACTIVATION == _LEAKY_RELU:  # Its slope as a tensor would take registers that layer norm's backward lacks.
+        grad = tl.where(z > 0, grad, grad * slope)
+    elif ACTIVATION != _NONE:
         curve = _curve(z, slope, ACTIVATION)
         grad = tl.where(curve[3], 0.0, grad * curve[1])
     return grad

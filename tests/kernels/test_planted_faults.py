@@ -54,7 +54,7 @@ FAULTS = [
     ("instance twice", "norm.derivatives.differentiate", " + weights.b\n", "\n"),
     ("batch twice", "norm.derivatives.differentiate", "other += weights.c * h", "other += 0 * h"),
     ("layer twice", "norm.derivatives.summands", "terms.a * weights.c * terms.h", "terms.a * terms.h"),
-    ("instance half", "activation.activation_backward", "grad * curve[1]", "grad"),
+    ("instance half", "activation.activation_backward", "grad * slope", "grad * 0.01"),
     ("smooth", "activation._gated", "gate + z * rise", "gate"),
     ("smooth twice", "activation._gated", "2 * rise + z", "rise + z"),
     ("instance", "norm.tile.tile_mask", "< place.members", "<= place.members"),

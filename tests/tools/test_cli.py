@@ -24,7 +24,7 @@ def test_check_emulates_by_itself_and_says_that_nothing_was_timed(no_gpu, capsys
 
 
 def test_check_fails_on_a_wrong_gradient(no_gpu, capsys, monkeypatch):
-    plant(monkeypatch, "activation.activation_backward", "grad * curve[1]", "grad")
+    plant(monkeypatch, "activation.activation_backward", "grad * slope", "grad")
     assert main(["check"]) == 1
     assert "MISMATCH" in capsys.readouterr().out
 
