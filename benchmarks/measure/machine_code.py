@@ -9,6 +9,9 @@ import tempfile
 
 import triton
 
+# An address, a predicate, and the text. On sm_120, notes of the scheduler's such as `&req={4} ?trans6` follow it.
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([^;&?]+)[^;]*;")
+
 
 @dataclasses.dataclass
 class MachineCode:
@@ -25,7 +28,7 @@ class MachineCode:
     @functools.cached_property
     def instructions(self) -> dict[int, str]:
         """By address, up to the last exit. Rare paths lie after it and jump back, which is no loop."""
-        code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([^;]+);", self.sass)}
+        code = {int(at, 16): text.rstrip() for at, text in _INSTRUCTION.findall(self.sass)}
         end = max(at for at, text in code.items() if text.startswith("EXIT"))
         return {at: text for at, text in code.items() if at <= end}
 
