@@ -85,13 +85,16 @@ class BlockGroup : public Group {
   DGM_DEVICE static int first_row() { return kSplits == kWarps ? 0 : warp_index() / kSplits; }
 
   template <int kFirst>
-  DGM_DEVICE void multiply_from(typename Held::Sums& products) const {
+  DGM_DEVICE void multiply_from(typename Held::Sums& products) {
     constexpr int kCount = smaller(kChunk, kDepth - kFirst), kLastRun = Slice::tile(kFirst + kCount - kRun);
     const bool last_exists = kLastRun + kSplits * kRun <= kTiles || kLastRun + split() * kRun < kTiles;
     Received<Pass::kPlanes> tiles[kCount];
     exchange.template receive<Slice, kFirst>(last_exists, tiles);
     weights.template multiply<kFirst>(tiles, products);
-    if constexpr (kFirst + kCount < kDepth) multiply_from<kFirst + kCount>(products);
+    if constexpr (kFirst + kCount < kDepth) {
+      if constexpr (kOnRing) exchange.read_on_after(products.at[0][0].at[0]);
+      multiply_from<kFirst + kCount>(products);
+    }
   }
 
   Shared* const shared;

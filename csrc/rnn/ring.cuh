@@ -78,6 +78,11 @@ class Ring {
     if (wraps && reading % kFenceEvery == 0) fence();
   }
 
+  // With no poll between a message's chunks, the compiler would read them all at once, and spill.
+  DGM_DEVICE void read_on_after(float earlier) {
+    if (!kPolls) reading = not_before(bits_of(earlier), reading);
+  }
+
   // The warp's tiles from depth kFirst on. Only the last run of them may lie beyond the layer.
   template <class Slice, int kFirst, int kCount>
   DGM_DEVICE void receive(bool last_exists, Received<kPlanes> (&tiles)[kCount]) const {

@@ -87,6 +87,14 @@ def test_the_library_needs_nothing_of_pytorch_or_a_toolkit_and_reports_errors():
 def test_the_most_registers_on_other_gpus(hidden, capability):
     kernels = disassemble(loaded(capability, "lstm", hidden, torch.float32).path.read_bytes())
     budget("nvcc", {code.stack for code in kernels.values()} == {0}, "a kernel spills")
+    barriers = [code.step_loop.count("BAR") for name, code in kernels.items() if "time_loop" in name]
+    budget("nvcc", barriers == [1, 1], f"the steps have {barriers} barriers")
+
+
+def test_a_launch_for_each_step_reads_a_long_message_in_chunks():
+    kernels = disassemble(loaded(120, "tanh", 1500, torch.float32).path.read_bytes())
+    stacks = [code.stack for name, code in kernels.items() if "one_iteration" in name]
+    budget("nvcc", stacks == [0, 0], "a kernel spills")
 
 
 def largest(capability, cell, dtype):
