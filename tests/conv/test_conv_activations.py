@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import dgm_ops
+from dgm_ops._activations import ACTIVATIONS
 from dgm_ops._check.parity import twin
 from tests.conv.support import made
 from tests.support import activation, assert_parity, assert_same_behaviour, both_layouts, data, ops_run, prepared
@@ -22,7 +23,13 @@ def ops_of(model, x):
     return [name for name in names if name != "detach"]
 
 
-@pytest.mark.parametrize("name", ["silu", "relu6", "prelu"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in ("silu", "relu6", "prelu") else pytest.param(name, marks=pytest.mark.exhaustive)
+        for name in ACTIVATIONS
+    ],
+)
 @pytest.mark.parametrize("order", ["activation only", "batch norm"])
 def test_after_the_convolution(name, order):
     stock, x = made(order)

@@ -55,6 +55,7 @@ FAULTS = [
     ("batch twice", "norm.derivatives.differentiate", "other += weights.c * h", "other += 0 * h"),
     ("layer twice", "norm.derivatives.summands", "terms.a * weights.c * terms.h", "terms.a * terms.h"),
     ("instance half", "activation.activation_backward", "grad * slope", "grad * 0.01"),
+    ("smooth", "activation.activation_backward", "grad * curve[1]", "grad"),
     ("smooth", "activation._gated", "gate + z * rise", "gate"),
     ("smooth twice", "activation._gated", "2 * rise + z", "rise + z"),
     ("instance", "norm.tile.tile_mask", "< place.members", "<= place.members"),
